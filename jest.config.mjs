@@ -1,0 +1,16 @@
+export default {
+  roots: ['<rootDir>/apps', '<rootDir>/libs', '<rootDir>/test'],
+  testMatch: ['**/*.test.ts'],
+  moduleNameMapper: { '^@walbus/(.*)$': '<rootDir>/libs/$1/src/index.ts' },
+  transform: {
+    '\\.ts$': [
+      '@swc/jest',
+      { jsc: { target: 'es2022', parser: { syntax: 'typescript', decorators: true }, transform: { legacyDecorator: true } } },
+    ],
+    '\\.sql$': '<rootDir>/tools/jest-sql.mjs',
+  },
+  reporters: ['default', '<rootDir>/tools/jest-totals.mjs'],
+  // End-to-end tests mostly wait for servers, so three files share two cores well.
+  maxWorkers: 3,
+  testTimeout: 180_000,
+};

@@ -1,0 +1,2 @@
+export { explain, sqlState, within } from './explain';
+export { WalbusError, describe } from './walbus-error';

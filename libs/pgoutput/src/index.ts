@@ -1,0 +1,4 @@
+export * from './frames';
+export * from './messages';
+export * from './time';
+export * from './tuple';

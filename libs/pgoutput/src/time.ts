@@ -1,0 +1,14 @@
+export const POSTGRES_EPOCH_MS = Date.UTC(2000, 0, 1);
+
+let cachedSecond = NaN;
+let cachedText = '';
+
+/** Microseconds since 2000 as ISO 8601. A backlog has thousands of commits a second, hence the cache. */
+export function formatTime(microseconds: number): string {
+  const second = Math.floor(microseconds / 1e6);
+  if (second !== cachedSecond) {
+    cachedSecond = second;
+    cachedText = new Date(POSTGRES_EPOCH_MS + second * 1000).toISOString().slice(0, -4);
+  }
+  return `${cachedText}${String(microseconds - second * 1e6).padStart(6, '0')}Z`;
+}

@@ -1,0 +1,70 @@
+const QUOTE = 0x22;
+const BACKSLASH = 0x5c;
+const INITIAL_BYTES = 4096;
+const KEPT_BYTES = 4 << 20;
+
+/** JSON's escape for each byte that needs one. */
+const ESCAPES = Array.from({ length: BACKSLASH + 1 }, (_, byte) =>
+  Buffer.from(JSON.stringify(String.fromCharCode(byte)).slice(1, -1)),
+);
+
+/** JSON text built as UTF-8 bytes, so that a value goes from the wire to a record without becoming a string. */
+export class JsonBytes {
+  buffer = Buffer.allocUnsafe(INITIAL_BYTES);
+  length = 0;
+
+  text(json: string): void {
+    this.reserve(json.length * 3);
+    this.length += this.buffer.write(json, this.length);
+  }
+
+  byte(byte: number): void {
+    this.reserve(1);
+    this.buffer[this.length++] = byte;
+  }
+
+  /** For short runs a loop beats a call into the runtime. */
+  raw(source: Uint8Array, start = 0, end = source.length): void {
+    this.reserve(end - start);
+    const { buffer } = this;
+    let at = this.length;
+    for (let i = start; i < end; i++) buffer[at++] = source[i]!;
+    this.length = at;
+  }
+
+  /** Writes UTF-8 text as a JSON string. */
+  string(source: Uint8Array, start: number, end: number): void {
+    this.reserve(end - start + 2);
+    let { buffer } = this;
+    let at = this.length;
+    buffer[at++] = QUOTE;
+    for (let i = start; i < end; i++) {
+      const byte = source[i]!;
+      if (byte >= 0x20 && byte !== QUOTE && byte !== BACKSLASH) {
+        buffer[at++] = byte;
+        continue;
+      }
+      this.length = at;
+      this.reserve(end - i + 6);
+      this.raw(ESCAPES[byte]!);
+      ({ buffer, length: at } = this);
+    }
+    buffer[at++] = QUOTE;
+    this.length = at;
+  }
+
+  /** Keeps only the bytes from `start` on. */
+  dropBefore(start: number): void {
+    const rest = this.length - start;
+    if (rest === 0 && this.buffer.length > KEPT_BYTES) this.buffer = Buffer.allocUnsafe(INITIAL_BYTES);
+    else if (rest > 0) this.buffer.copyWithin(0, start, this.length);
+    this.length = rest;
+  }
+
+  private reserve(bytes: number): void {
+    if (this.length + bytes <= this.buffer.length) return;
+    const grown = Buffer.allocUnsafe(Math.max(this.length + bytes + INITIAL_BYTES, Math.ceil(this.buffer.length * 1.5)));
+    this.buffer.copy(grown, 0, 0, this.length);
+    this.buffer = grown;
+  }
+}

@@ -1,0 +1,140 @@
+// The rules for writing a lane. Given the provider's transactions in commit order from the checkpoint on, each topic
+// ends up with each of its transactions whole exactly once, whatever earlier writers left in it.
+import { type Lsn, formatLsn, maxLsn } from './lsn';
+import type { TopicPosition } from './position';
+import { type LaneIdentity, type TopicTail, restoredProvider } from './topic-tail';
+import { type Sink, TopicWriter } from './topic-writer';
+import type { Watermarks } from './watermarks';
+
+export type { Sink, TopicWriter };
+
+/** A mark that every topic has acknowledged. A new leader goes on from here. */
+export interface Checkpoint {
+  lsn: Lsn;
+  catalog: number;
+  topics: Record<string, TopicPosition>;
+}
+
+export interface Commit {
+  lsn: Lsn;
+  xid: number;
+  time: string;
+  origin: string;
+  ddl?: string[];
+  /** Whether a set may turn out to carry the transaction. Asked when a part must leave before that is known. */
+  mayCarry(set: string): boolean;
+}
+
+export class LaneWriter {
+  /** Everything up to here has been handed to the sinks. */
+  lsn: Lsn;
+  /** A reader is waiting on a topic that was named for a transaction and got none of it. */
+  markOwed = false;
+  private topics: TopicWriter[] = [];
+  private commit!: Commit;
+  private lsnText = '';
+
+  constructor(
+    private readonly identity: LaneIdentity,
+    from: Lsn,
+    private readonly recordBytes: number,
+  ) {
+    this.lsn = from;
+  }
+
+  get sets(): string[] {
+    return this.topics.map((topic) => topic.set);
+  }
+
+  /** Takes over a set's topic. Nothing more may be written before its `start` has been acknowledged. */
+  open(set: string, sink: Sink, tail: Pick<TopicTail, 'prev' | 'marked'>): void {
+    const topic = new TopicWriter(set, sink, tail, this.recordBytes, (writer, ended) => this.header(writer, ended));
+    this.topics.push(topic);
+    topic.sendRecord({ kind: 'start', ...this.identity });
+  }
+
+  /** Tells the readers of a dropped set that nothing more will come. */
+  close(set: string, catalog: number): void {
+    const topic = this.topics.find((each) => each.set === set)!;
+    this.topics = this.topics.filter((each) => each !== topic);
+    if (this.lsn <= maxLsn(topic.held, topic.marked)) return;
+    topic.sendRecord({ ...this.markFields(catalog, {}), dropped: true });
+  }
+
+  begin(commit: Commit): void {
+    this.checkMet(commit.lsn, true);
+    this.commit = commit;
+    this.lsnText = formatLsn(commit.lsn);
+  }
+
+  /**
+   * Where a set's changes go, unless its topic has the transaction already.
+   * `filtered` says that an earlier writer may rightly have found nothing in it for this set.
+   */
+  topicFor(set: string, filtered: boolean): TopicWriter | undefined {
+    const topic = this.topics.find((each) => each.set === set)!;
+    const { lsn } = this.commit;
+    if (lsn <= topic.held) return undefined;
+    if (lsn > topic.marked) return topic;
+    if (filtered) return undefined;
+    throw restoredProvider(`set ${set} was published up to ${formatLsn(topic.marked)} without transaction ${this.lsnText}`);
+  }
+
+  end(): void {
+    const touched = this.topics.filter((topic) => topic.touched);
+    for (const topic of touched) topic.sendLastPart();
+    for (const topic of touched) topic.endTransaction(this.commit.lsn, this.lsnText);
+    this.lsn = this.commit.lsn;
+  }
+
+  /** The provider has no further transaction up to `lsn`. */
+  advance(lsn: Lsn): void {
+    this.checkMet(lsn, false);
+    this.lsn = maxLsn(this.lsn, lsn);
+  }
+
+  /** Only between transactions. The result may be stored once every sink has acknowledged the mark. */
+  mark(catalog: number, watermarks: Watermarks): Checkpoint {
+    const positions = this.topics.map(({ set, offset, prev }): [string, TopicPosition] => [set, { offset, prev }]);
+    for (const topic of this.topics) topic.sendRecord(this.markFields(catalog, watermarks));
+    this.markOwed = false;
+    return { lsn: this.lsn, catalog, topics: Object.fromEntries(positions) };
+  }
+
+  private markFields(catalog: number, watermarks: Watermarks): object {
+    return { kind: 'mark', ...this.identity, lsn: formatLsn(this.lsn), catalog, watermarks };
+  }
+
+  private checkMet(lsn: Lsn, isCommit: boolean): void {
+    for (const { set, held } of this.topics) {
+      if (this.lsn < held && (isCommit ? lsn > held : lsn >= held)) {
+        throw restoredProvider(`set ${set} has transaction ${formatLsn(held)}, which the provider no longer has`);
+      }
+    }
+  }
+
+  private header(topic: TopicWriter, ended: boolean): string {
+    const { node, epoch } = this.identity;
+    const { origin, xid, time, ddl } = this.commit;
+    const prev = topic.prev === null ? 'null' : `"${topic.prev}"`;
+    return (
+      `"kind":"transaction","node":"${node}","origin":"${origin}","epoch":${epoch},"xid":${xid},"lsn":"${this.lsnText}",` +
+      `"prev":${prev},"time":"${time}","after":{${this.after(topic, ended)}}${ddl ? `,"ddl":${JSON.stringify(ddl)}` : ''}`
+    );
+  }
+
+  private after(topic: TopicWriter, ended: boolean): string {
+    let after = '';
+    for (const other of this.topics) {
+      if (other === topic) continue;
+      const guessed = !ended && !other.touched && this.commit.mayCarry(other.set);
+      this.markOwed ||= guessed;
+      let named: string;
+      if (guessed || other.touched || other.last >= this.commit.lsn) named = this.lsnText;
+      else if (!topic.sent || other.last > topic.last) named = other.prev ?? '0/0';
+      else continue;
+      after += `${after && ','}"${other.set}":"${named}"`;
+    }
+    return after;
+  }
+}

@@ -1,0 +1,124 @@
+// Merges the topics of one lane into whole transactions in commit order, each exactly once. It holds no more than the
+// caller pushes: a large transaction leaves in slices as its parts arrive.
+import { WalbusError } from '@walbus/errors';
+import { type Change, unite } from './change';
+import { type Lsn, NO_LSN, parseLsn } from './lsn';
+import { type Position, Progress } from './position';
+import type { TransactionRecord } from './record';
+import type { Passed, Sequence, Slice, Step } from './step';
+import { type Entry, TopicReader } from './topic-reader';
+import { setTopic } from './topics';
+
+/** The transaction that is leaving. */
+interface Open {
+  record: TransactionRecord;
+  lsn: Lsn;
+  first: boolean;
+  carriers: TopicReader[];
+  unfinished: TopicReader[];
+  sequences: Sequence[];
+}
+
+export class Merger {
+  /** In the order of their sets' names. Push each the messages from its `wanted` offset on. */
+  readonly readers: TopicReader[];
+  private readonly progress: Progress;
+  private open: Open | undefined;
+
+  constructor(node: string, position: Position) {
+    this.progress = new Progress(position);
+    this.readers = Object.keys(position.topics)
+      .sort()
+      .map((set) => new TopicReader(set, setTopic(node, set), position.epoch, position.topics[set]!));
+  }
+
+  /** The next step, unless more records are needed to know it. */
+  next(): Step | undefined {
+    const step = this.open ? this.slice(this.open) : (this.pass() ?? this.begin());
+    if (step) this.progress.add(step);
+    return step;
+  }
+
+  private pass(): Passed | undefined {
+    for (const reader of this.readers) {
+      for (let head = reader.head; head; head = reader.head) {
+        const { record, lsn } = head;
+        if (record.kind === 'transaction' && lsn > this.progress.lsn) break;
+        if (record.kind === 'mark' && record.dropped) {
+          throw new WalbusError(`set ${reader.set} was dropped on node ${record.node}`, 'Stop following that set.');
+        }
+        reader.shift();
+        const passed = { kind: 'passed', set: reader.set, offset: record.seq, prev: record.prev, lsn } as const;
+        if (record.kind === 'mark') return { ...passed, watermarks: record.watermarks };
+        if (record.kind === 'start') return { ...passed, lsn: NO_LSN };
+        if (record.last) return { ...passed, prev: record.lsn };
+      }
+    }
+    return undefined;
+  }
+
+  private begin(): Step | undefined {
+    let least: Entry | undefined;
+    for (const { head } of this.readers) if (head && (!least || head.lsn < least.lsn)) least = head;
+    if (least?.record.kind !== 'transaction') return undefined;
+
+    const { record, lsn } = least;
+    for (const reader of this.readers) {
+      if (reader.head || !Object.hasOwn(record.after, reader.set)) continue;
+      const named = parseLsn(record.after[reader.set]!);
+      if (named > reader.shown && named > this.progress.lsn) return undefined;
+    }
+    const carriers = this.readers.filter((reader) => reader.head?.lsn === lsn);
+    this.open = { record, lsn, first: true, carriers, unfinished: carriers, sequences: [] };
+    return this.slice(this.open);
+  }
+
+  private slice(open: Open): Step | undefined {
+    const parts: TransactionRecord[] = [];
+    for (const { head } of open.unfinished) {
+      if (head?.record.kind === 'transaction') parts.push(head.record);
+      else if (head) return this.abort(open);
+    }
+    if (parts.length < open.unfinished.length) return undefined;
+
+    const changes = parts.length === 1 ? parts[0]!.changes.splice(0) : takeMerged(parts);
+    open.unfinished = open.unfinished.filter((reader, i) => {
+      const part = parts[i]!;
+      if (part.changes.length > 0) return true;
+      reader.shift();
+      if (part.last) open.sequences.push({ set: reader.set, offset: part.seq });
+      return !part.last;
+    });
+    const last = open.unfinished.length === 0;
+    const sequences = last ? open.sequences.sort((a, b) => (a.set < b.set ? -1 : 1)) : undefined;
+    const slice: Slice = { kind: 'slice', transaction: open.record, lsn: open.lsn, changes, first: open.first, sequences };
+    open.first = false;
+    if (last) this.open = undefined;
+    return slice;
+  }
+
+  /** One topic will have the transaction again after its `start`; the others must be read again to match it. */
+  private abort(open: Open): Step {
+    const { topics } = this.progress.position;
+    for (const reader of open.carriers) {
+      const restarted = open.unfinished.includes(reader) && reader.head?.record.kind === 'start';
+      if (!restarted) reader.rewind(topics[reader.set]!);
+    }
+    this.open = undefined;
+    return { kind: 'abort' };
+  }
+}
+
+/** Takes from the parts every change that no later part can precede or repeat. */
+function takeMerged(parts: TransactionRecord[]): Change[] {
+  const limit = Math.min(...parts.map((part) => (part.last ? Infinity : (part.changes.at(-1)?.n ?? -1))));
+  const taken = parts.flatMap(({ changes }) => {
+    const beyond = changes.findIndex((change) => change.n > limit);
+    return changes.splice(0, beyond < 0 ? changes.length : beyond);
+  });
+  const merged: Change[] = [];
+  for (const change of taken.sort((a, b) => a.n - b.n)) {
+    merged.push(merged.at(-1)?.n === change.n ? unite(merged.pop()!, change) : change);
+  }
+  return merged;
+}

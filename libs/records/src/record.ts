@@ -1,0 +1,114 @@
+import { WalbusError } from '@walbus/errors';
+import type { CatalogEntry } from './catalog-entry';
+import type { Change } from './change';
+import type { Offset } from './offset';
+import type { Watermarks } from './watermarks';
+
+export const FORMAT_VERSION = 1;
+export const DEFAULT_RECORD_BYTES = 900_000;
+export const MAX_ROW_BYTES = 128 * 1024 * 1024;
+
+interface Envelope {
+  v: typeof FORMAT_VERSION;
+  seq: Offset;
+  node: string;
+}
+
+interface InLane extends Envelope {
+  epoch: number;
+  /** The `lsn` of the topic's last whole transaction in this epoch. */
+  prev: string | null;
+}
+
+interface FromWriter extends InLane {
+  lane: string;
+  /** Tells apart two databases that were given the same node name. */
+  instance: string;
+}
+
+export interface StartRecord extends FromWriter {
+  kind: 'start';
+}
+
+export interface MarkRecord extends FromWriter {
+  kind: 'mark';
+  lsn: string;
+  catalog: number;
+  watermarks: Watermarks;
+  dropped?: boolean;
+}
+
+export interface TransactionRecord extends InLane {
+  kind: 'transaction';
+  origin: string;
+  xid: number;
+  lsn: string;
+  time: string;
+  after: Record<string, string>;
+  /** The sets that the transaction's DDL names. */
+  ddl?: string[];
+  part: number;
+  last: boolean;
+  changes: Change[];
+  /** A piece of the JSON text of one change that is larger than a record. */
+  fragment?: { text: string; last: boolean };
+}
+
+export interface CatalogRecord extends Envelope, CatalogEntry {
+  kind: 'catalog';
+  instance: string;
+  part: number;
+  last: boolean;
+}
+
+export type LaneRecord = StartRecord | MarkRecord | TransactionRecord;
+export type WalbusRecord = LaneRecord | CatalogRecord;
+
+/** A Kafka record as it was fetched. */
+export interface Message {
+  offset: Offset;
+  value: string;
+}
+
+/** Why a reader passes over a message. */
+export type Ignored = 'deposed' | 'foreign' | 'unknown';
+
+const KINDS: unknown[] = ['transaction', 'mark', 'start', 'catalog'] satisfies WalbusRecord['kind'][];
+
+/** The fence: only a record that lies at the offset its writer expected counts. */
+export function readRecord(topic: string, { offset, value }: Message): WalbusRecord | Ignored {
+  let record: { v?: unknown; seq?: unknown; kind?: unknown } | null;
+  try {
+    record = JSON.parse(value) as typeof record;
+  } catch {
+    return 'foreign';
+  }
+  if (typeof record?.v !== 'number' || typeof record.seq !== 'number') return 'foreign';
+  if (record.seq !== offset) return 'deposed';
+  if (record.v !== FORMAT_VERSION) {
+    throw new WalbusError(
+      `topic ${topic} has a record of format version ${record.v} at offset ${offset}, and this walbus reads version ${FORMAT_VERSION}`,
+      'Upgrade walbus here.',
+    );
+  }
+  return KINDS.includes(record.kind) ? (record as WalbusRecord) : 'unknown';
+}
+
+export function readLaneRecord(topic: string, message: Message): LaneRecord | Ignored {
+  const record = readRecord(topic, message);
+  return typeof record !== 'string' && record.kind === 'catalog' ? 'unknown' : record;
+}
+
+/** The topic no longer holds what a reader needs next. Only a new copy mends a subscriber. */
+export class GapError extends WalbusError {
+  constructor(topic: string, cause: string) {
+    super(`topic ${topic} has a gap: ${cause}`, 'Load the data anew and read on from there. A longer retention prevents this.');
+  }
+}
+
+export function copiedTopic(topic: string): WalbusError {
+  return new WalbusError(
+    `topic ${topic} has records that are not at the offsets they were written to: it was copied from another topic`,
+    'Use the original cluster, or a copy that keeps offsets.',
+  );
+}

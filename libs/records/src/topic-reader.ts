@@ -1,0 +1,118 @@
+// The rules for reading one topic. What reaches the queue is fenced, follows its predecessor without a gap, and has
+// its fragments joined. A transaction that a new writer's `start` cut short is taken out again.
+import { WalbusError } from '@walbus/errors';
+import type { Change } from './change';
+import { type Lsn, NO_LSN, maxLsn, parseLsn } from './lsn';
+import { type Offset, offsetBy } from './offset';
+import type { TopicPosition } from './position';
+import { GapError, type Ignored, type LaneRecord, type Message, type TransactionRecord, readLaneRecord } from './record';
+
+export interface Entry<R extends LaneRecord = LaneRecord> {
+  record: R;
+  lsn: Lsn;
+  bytes: number;
+}
+
+export class TopicReader {
+  /** The offset to fetch next. */
+  wanted!: Offset;
+  queuedBytes = 0;
+  /** The greatest LSN among the marks and last parts taken from the queue. */
+  shown = NO_LSN;
+  private prev!: string | null;
+  private queue: Entry[] = [];
+  private taken = 0;
+  private unfinished: TransactionRecord | undefined;
+  private fragments: string[] = [];
+
+  constructor(
+    readonly set: string,
+    readonly topic: string,
+    private readonly epoch: number,
+    position: TopicPosition,
+  ) {
+    this.rewind(position);
+  }
+
+  rewind({ offset, prev }: TopicPosition): void {
+    this.wanted = offset;
+    this.prev = prev;
+    this.queue = [];
+    this.taken = this.queuedBytes = 0;
+    this.shown = NO_LSN;
+    this.unfinished = undefined;
+    this.fragments = [];
+  }
+
+  get head(): Entry | undefined {
+    return this.queue[this.taken];
+  }
+
+  shift(): void {
+    const { record, lsn, bytes } = this.queue[this.taken++]!;
+    this.queuedBytes -= bytes;
+    if (record.kind !== 'transaction' || record.last) this.shown = maxLsn(this.shown, lsn);
+    // Cut in halves, so that shifting stays linear and lets go of what was taken.
+    if (this.taken * 2 >= this.queue.length) {
+      this.queue = this.queue.slice(this.taken);
+      this.taken = 0;
+    }
+  }
+
+  push(message: Message): Ignored | undefined {
+    const record = readLaneRecord(this.topic, message);
+    if (typeof record !== 'string') this.accept(record, message.value.length);
+    this.wanted = offsetBy(message.offset, 1);
+    return typeof record === 'string' ? record : undefined;
+  }
+
+  private accept(record: LaneRecord, bytes: number): void {
+    this.checkChain(record);
+    if (record.kind === 'start') this.dropUnfinished();
+    if (record.kind === 'transaction') {
+      this.unfinished = record.last ? undefined : record;
+      if (record.last) this.prev = record.lsn;
+      if (record.fragment) {
+        this.fragments.push(record.fragment.text);
+        if (!record.fragment.last) return;
+        const text = this.fragments.splice(0).join('');
+        record.changes = [JSON.parse(text) as Change];
+        bytes = text.length;
+      }
+    }
+    this.queue.push({ record, bytes, lsn: record.kind === 'start' ? NO_LSN : parseLsn(record.lsn) });
+    this.queuedBytes += bytes;
+  }
+
+  private checkChain(record: LaneRecord): void {
+    const { topic, unfinished } = this;
+    if (record.epoch !== this.epoch) {
+      throw new GapError(topic, `its lane was reset, and epoch ${record.epoch} follows ${this.epoch} at offset ${record.seq}`);
+    }
+    if (record.prev !== this.prev) {
+      const cause = `offset ${record.seq} follows transaction ${record.prev ?? 'none'}, but the last one read is ${this.prev ?? 'none'}`;
+      throw new GapError(topic, cause);
+    }
+    if (record.kind === 'start') return;
+    const continues =
+      record.kind === 'mark'
+        ? !unfinished
+        : record.part === (unfinished ? unfinished.part + 1 : 0) && record.lsn === (unfinished ?? record).lsn;
+    if (!continues) throw new GapError(topic, `a part of a transaction is missing before offset ${record.seq}`);
+    if (record.kind === 'transaction' && !(Array.isArray(record.changes) && record.after)) {
+      throw new WalbusError(`topic ${topic} has a damaged record at offset ${record.seq}`, 'Let only the decoder write to it.');
+    }
+  }
+
+  private dropUnfinished(): void {
+    const lsn = this.unfinished && parseLsn(this.unfinished.lsn);
+    while (this.queue.length > this.taken) {
+      const last = this.queue.at(-1)!;
+      if (last.record.kind !== 'transaction' || last.lsn !== lsn) break;
+      this.queuedBytes -= last.bytes;
+      this.queue.pop();
+    }
+    this.unfinished = undefined;
+    this.fragments = [];
+  }
+}

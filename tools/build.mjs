@@ -1,0 +1,25 @@
+// Bundles the bin, or with "bench" the benchmark. esbuild emits no decorator metadata: injection names its tokens.
+import { build } from 'esbuild';
+
+const [entry, outfile] =
+  process.argv[2] === 'bench' ? ['test/bench/main.ts', 'tmp/bench.js'] : ['apps/cli/src/main.ts', 'dist/walbus.js'];
+
+const optionalInNest = [
+  '@nestjs/websockets', '@nestjs/websockets/*', '@nestjs/platform-express', '@fastify/static', '@fastify/view', '@fastify/multipart',
+  'class-validator', 'class-transformer', '@grpc/*', 'mqtt', 'nats', 'ioredis', 'amqplib', 'amqp-connection-manager',
+];
+
+await build({
+  entryPoints: [entry],
+  outfile,
+  bundle: true,
+  platform: 'node',
+  target: 'node20',
+  keepNames: true,
+  minifyWhitespace: true,
+  lineLimit: 200,
+  loader: { '.sql': 'text' },
+  banner: { js: '#!/usr/bin/env node' },
+  external: ['@node-rs/crc32', 'pg-native', ...optionalInNest],
+  logLevel: 'warning',
+});
