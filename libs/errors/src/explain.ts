@@ -53,7 +53,11 @@ export function explain(error: unknown): WalbusError {
   // The detail is left out: it quotes rows, which must not reach logs.
   const message = field(error, 'message') ?? (code || String(error));
   const transient = TRANSIENT.has(code) || TRANSIENT.has(group) || /Connection terminated|not queryable/.test(message);
-  const fallback = transient ? RECONNECT : /timeout/i.test(message) ? UNREACHABLE : 'Mend the cause that this message names.';
+  const fallback = transient
+    ? RECONNECT
+    : /timeout/i.test(message)
+      ? UNREACHABLE
+      : 'Mend the cause that this message names.';
   return new WalbusError(message, field(error, 'hint') ?? REMEDIES[code] ?? REMEDIES[group] ?? fallback, transient);
 }
 

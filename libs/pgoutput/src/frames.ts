@@ -58,7 +58,11 @@ export type FrameKind = 'data' | 'keepalive' | 'started' | 'error' | 'notice' | 
 export function frameKind(bytes: Buffer, start: number): FrameKind {
   switch (bytes[start]) {
     case 0x64: // CopyData
-      return bytes[start + HEADER_BYTES] === 0x77 ? 'data' : bytes[start + HEADER_BYTES] === 0x6b ? 'keepalive' : 'other';
+      return bytes[start + HEADER_BYTES] === 0x77
+        ? 'data'
+        : bytes[start + HEADER_BYTES] === 0x6b
+          ? 'keepalive'
+          : 'other';
     case 0x57: // CopyBothResponse
       return 'started';
     case 0x45:
@@ -82,7 +86,11 @@ export function readKeepalive(bytes: Buffer, start: number): { lsn: Lsn; replyWa
 export function readReport(bytes: Buffer, start: number): Error & { severity?: string; code?: string; hint?: string } {
   const texts = bytes.toString('utf8', start + HEADER_BYTES, frameEnd(bytes, start)).split('\0');
   const fields = new Map(texts.map((text) => [text[0], text.slice(1)]));
-  return Object.assign(new Error(fields.get('M')), { severity: fields.get('V'), code: fields.get('C'), hint: fields.get('H') });
+  return Object.assign(new Error(fields.get('M')), {
+    severity: fields.get('V'),
+    code: fields.get('C'),
+    hint: fields.get('H'),
+  });
 }
 
 /** A standby status update that reports `lsn` as written, flushed and applied, and asks for a keepalive in return. */

@@ -141,7 +141,11 @@ export function readRelation(bytes: Buffer, frame: number, streamed: boolean): R
   return { id, schema: schema || 'pg_catalog', table, full: identity === 0x66, columns };
 }
 
-export function readTruncate(bytes: Buffer, frame: number, streamed: boolean): { ids: number[]; restartIdentity: boolean } {
+export function readTruncate(
+  bytes: Buffer,
+  frame: number,
+  streamed: boolean,
+): { ids: number[]; restartIdentity: boolean } {
   const fields = new Fields(bytes, frame, streamed);
   const count = fields.uint(4);
   const restartIdentity = (fields.uint(1) & 2) === 2;
@@ -160,7 +164,8 @@ export class RowMessage {
     const end = frameEnd(bytes, frame);
     let at = bodyStart(frame, streamed) + 4;
     this.old = this.new = undefined;
-    if (at < end && (bytes[at] === 0x4b || bytes[at] === 0x4f)) at = (this.old = this.oldTuple).read(bytes, at + 1, end);
+    if (at < end && (bytes[at] === 0x4b || bytes[at] === 0x4f))
+      at = (this.old = this.oldTuple).read(bytes, at + 1, end);
     if (at < end && bytes[at] === 0x4e) at = (this.new = this.newTuple).read(bytes, at + 1, end);
     if (at !== end || !(this.old ?? this.new)) throw malformed('a row is cut short');
     return this;

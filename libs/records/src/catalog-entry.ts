@@ -11,6 +11,8 @@ export interface SetEntry {
 
 export interface ColumnEntry {
   name: string;
+  /** Its `attnum`, which outlasts a rename. */
+  number: number;
   type: string;
 }
 
@@ -37,6 +39,8 @@ export interface TableEntry extends TableName {
 /** One version of a node's catalog: every set, and the tables that this version changed. */
 export interface CatalogEntry {
   version: number;
+  /** Lists every table, and replaces all earlier versions. */
+  complete: boolean;
   sets: SetEntry[];
   tables: TableEntry[];
 }
@@ -50,6 +54,7 @@ export class Catalog {
   add(entry: CatalogEntry): void {
     this.version = entry.version;
     this.sets = entry.sets;
+    if (entry.complete) this.tables.clear();
     for (const table of entry.tables) {
       if (table.sets.length > 0) this.tables.set(table.id, table);
       else this.tables.delete(table.id);

@@ -63,7 +63,9 @@ export class JsonBytes {
 
   private reserve(bytes: number): void {
     if (this.length + bytes <= this.buffer.length) return;
-    const grown = Buffer.allocUnsafe(Math.max(this.length + bytes + INITIAL_BYTES, Math.ceil(this.buffer.length * 1.5)));
+    const grown = Buffer.allocUnsafe(
+      Math.max(this.length + bytes + INITIAL_BYTES, Math.ceil(this.buffer.length * 1.5)),
+    );
     this.buffer.copy(grown, 0, 0, this.length);
     this.buffer = grown;
   }

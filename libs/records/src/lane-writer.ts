@@ -77,7 +77,9 @@ export class LaneWriter {
     if (lsn <= topic.held) return undefined;
     if (lsn > topic.marked) return topic;
     if (filtered) return undefined;
-    throw restoredProvider(`set ${set} was published up to ${formatLsn(topic.marked)} without transaction ${this.lsnText}`);
+    throw restoredProvider(
+      `set ${set} was published up to ${formatLsn(topic.marked)} without transaction ${this.lsnText}`,
+    );
   }
 
   end(): void {

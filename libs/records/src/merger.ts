@@ -91,7 +91,14 @@ export class Merger {
     });
     const last = open.unfinished.length === 0;
     const sequences = last ? open.sequences.sort((a, b) => (a.set < b.set ? -1 : 1)) : undefined;
-    const slice: Slice = { kind: 'slice', transaction: open.record, lsn: open.lsn, changes, first: open.first, sequences };
+    const slice: Slice = {
+      kind: 'slice',
+      transaction: open.record,
+      lsn: open.lsn,
+      changes,
+      first: open.first,
+      sequences,
+    };
     open.first = false;
     if (last) this.open = undefined;
     return slice;

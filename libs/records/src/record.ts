@@ -102,7 +102,10 @@ export function readLaneRecord(topic: string, message: Message): LaneRecord | Ig
 /** The topic no longer holds what a reader needs next. Only a new copy mends a subscriber. */
 export class GapError extends WalbusError {
   constructor(topic: string, cause: string) {
-    super(`topic ${topic} has a gap: ${cause}`, 'Load the data anew and read on from there. A longer retention prevents this.');
+    super(
+      `topic ${topic} has a gap: ${cause}`,
+      'Load the data anew and read on from there. A longer retention prevents this.',
+    );
   }
 }
 

@@ -5,7 +5,14 @@ import type { Change } from './change';
 import { type Lsn, NO_LSN, maxLsn, parseLsn } from './lsn';
 import { type Offset, offsetBy } from './offset';
 import type { TopicPosition } from './position';
-import { GapError, type Ignored, type LaneRecord, type Message, type TransactionRecord, readLaneRecord } from './record';
+import {
+  GapError,
+  type Ignored,
+  type LaneRecord,
+  type Message,
+  type TransactionRecord,
+  readLaneRecord,
+} from './record';
 
 export interface Entry<R extends LaneRecord = LaneRecord> {
   record: R;
@@ -87,7 +94,10 @@ export class TopicReader {
   private checkChain(record: LaneRecord): void {
     const { topic, unfinished } = this;
     if (record.epoch !== this.epoch) {
-      throw new GapError(topic, `its lane was reset, and epoch ${record.epoch} follows ${this.epoch} at offset ${record.seq}`);
+      throw new GapError(
+        topic,
+        `its lane was reset, and epoch ${record.epoch} follows ${this.epoch} at offset ${record.seq}`,
+      );
     }
     if (record.prev !== this.prev) {
       const cause = `offset ${record.seq} follows transaction ${record.prev ?? 'none'}, but the last one read is ${this.prev ?? 'none'}`;
@@ -100,7 +110,10 @@ export class TopicReader {
         : record.part === (unfinished ? unfinished.part + 1 : 0) && record.lsn === (unfinished ?? record).lsn;
     if (!continues) throw new GapError(topic, `a part of a transaction is missing before offset ${record.seq}`);
     if (record.kind === 'transaction' && !(Array.isArray(record.changes) && record.after)) {
-      throw new WalbusError(`topic ${topic} has a damaged record at offset ${record.seq}`, 'Let only the decoder write to it.');
+      throw new WalbusError(
+        `topic ${topic} has a damaged record at offset ${record.seq}`,
+        'Let only the decoder write to it.',
+      );
     }
   }
 

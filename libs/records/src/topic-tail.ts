@@ -41,7 +41,8 @@ export class TopicTail {
     this.valid++;
     const { instance, epoch, node } = this.identity;
     if (record.kind !== 'transaction' && record.instance !== instance) throw otherDatabase(this.topic, node);
-    if (record.epoch > epoch) throw restoredProvider(`topic ${this.topic} is in epoch ${record.epoch}, the lane in ${epoch}`);
+    if (record.epoch > epoch)
+      throw restoredProvider(`topic ${this.topic} is in epoch ${record.epoch}, the lane in ${epoch}`);
     if (record.epoch < epoch) return;
     this.prev = record.kind === 'transaction' && record.last ? record.lsn : record.prev;
     if (record.kind === 'mark') this.marked = maxLsn(this.marked, parseLsn(record.lsn));
@@ -53,8 +54,12 @@ export class TopicTail {
   }
 }
 
-export const RESET_LANE = 'Call walbus.reset_lane() on the provider, then walbus.alter_subscription_resynchronize() on each subscriber.';
+export const RESET_LANE =
+  'Call walbus.reset_lane() on the provider, then walbus.alter_subscription_resynchronize() on each subscriber.';
 
 export function restoredProvider(evidence: string): WalbusError {
-  return new WalbusError(`the provider's history is not the one that was published, as after a restore: ${evidence}`, RESET_LANE);
+  return new WalbusError(
+    `the provider's history is not the one that was published, as after a restore: ${evidence}`,
+    RESET_LANE,
+  );
 }

@@ -1,0 +1,135 @@
+// kafkajs's connections, metadata and authentication, with failures that come at once and retries left to the caller.
+import { type Socket, connect } from 'node:net';
+import { WalbusError, explain } from '@walbus/errors';
+import { type Admin, type Broker, type Cluster, Kafka, logLevel } from 'kafkajs';
+import RequestQueue from 'kafkajs/src/network/requestQueue';
+
+// As shipped, an idle connection re-arms a 1 ms timer for ever.
+const schedule = RequestQueue.prototype.scheduleCheckPendingRequests;
+RequestQueue.prototype.scheduleCheckPendingRequests = function () {
+  if (this.pending.length > 0) schedule.call(this);
+};
+
+export interface Request<T> {
+  apiKey: number;
+  apiVersion: number;
+  apiName: string;
+  body: Buffer;
+  read: (payload: Buffer) => T;
+}
+
+type Pooled = Broker & { connectionPool: { send<T>(call: object): Promise<T> } };
+
+export class Link {
+  broken = false;
+  private readonly sockets = new Set<Socket>();
+  private readonly waiting = new Set<(error: Error) => void>();
+  private readonly kafka: Kafka;
+  private readonly cluster: Cluster;
+  private connected: Promise<void> | undefined;
+
+  constructor(private readonly brokers: string[]) {
+    this.kafka = new Kafka({
+      brokers,
+      clientId: 'walbus',
+      logLevel: logLevel.NOTHING,
+      connectionTimeout: 5000,
+      requestTimeout: 30_000,
+      // Enough to try each broker that was named.
+      retry: { retries: brokers.length + 1, initialRetryTime: 30, maxRetryTime: 200 },
+      socketFactory: ({ host, port, onConnect }) => this.open(host, port, onConnect),
+    });
+    const create = Object.getOwnPropertySymbols(this.kafka).find(
+      (key) => key.description === 'private:Kafka:createCluster',
+    )!;
+    const createCluster = Reflect.get(this.kafka, create) as (options: object) => Cluster;
+    this.cluster = createCluster({ allowAutoTopicCreation: false, metadataMaxAge: 300_000 });
+  }
+
+  /** A failure breaks the link, since what it knows of leaders may be the cause. */
+  use<T>(work: (cluster: Cluster) => Promise<T>): Promise<T> {
+    return new Promise((resolve, reject) => {
+      if (this.broken) return reject(this.lost());
+      this.waiting.add(reject);
+      (this.connected ??= this.cluster.connect())
+        .then(() => work(this.cluster))
+        .then(resolve, (error) => this.close(this.explain(error)))
+        .finally(() => this.waiting.delete(reject));
+    });
+  }
+
+  administer<T>(work: (admin: Admin) => Promise<T>): Promise<T> {
+    return this.use(async () => {
+      const admin = this.kafka.admin();
+      await admin.connect();
+      return work(admin).finally(() => admin.disconnect());
+    });
+  }
+
+  /** To the leader of the topic's one partition. */
+  send<T>(topic: string, { body, read, ...api }: Request<T>): Promise<T> {
+    return this.use(async (cluster) => {
+      await cluster.addTargetTopic(topic);
+      const [nodeId = ''] = Object.keys(cluster.findLeaderForPartitions(topic, [0]));
+      const leader = (await cluster.findBroker({ nodeId })) as Pooled;
+      const request = { ...api, encode: () => ({ buf: body, buffer: body }) };
+      return leader.connectionPool.send<T>({
+        request,
+        response: { decode: (payload: Buffer) => payload, parse: read },
+      });
+    });
+  }
+
+  close(cause: Error = this.lost()): void {
+    this.broken = true;
+    for (const reject of this.waiting) reject(cause);
+    for (const socket of this.sockets) socket.destroy(cause);
+    this.cluster.disconnect().catch(() => undefined);
+  }
+
+  private open(host: string, port: number, onConnect: () => void): Socket {
+    if (this.broken) throw this.lost();
+    const socket = connect({ host, port, noDelay: true, keepAlive: true, keepAliveInitialDelay: 10_000 }, onConnect);
+    let answered = 0;
+    let up = false;
+    this.sockets.add(socket);
+    return socket
+      .on('connect', () => (up = true))
+      .on('data', () => (answered = socket.bytesWritten))
+      .on('close', () => {
+        this.sockets.delete(socket);
+        // kafkajs would let a request on a closed connection run into its timeout.
+        if (up && socket.bytesWritten > answered && !this.broken) this.close();
+      });
+  }
+
+  private lost(): WalbusError {
+    return new WalbusError(
+      `lost the connection to Kafka at ${this.brokers.join(',')}`,
+      'Check that the brokers are running.',
+      true,
+    );
+  }
+
+  private explain(error: unknown): WalbusError {
+    let cause = error as Error & { type?: string; retriable?: boolean; errors?: Error[] };
+    while (cause.cause instanceof Error || cause.errors?.[0]) cause = cause.errors?.[0] ?? (cause.cause as Error);
+    if (cause instanceof WalbusError) return cause;
+    const place = `Kafka at ${this.brokers.join(',')}`;
+    if (cause.name === 'KafkaJSConnectionError') {
+      const reason = cause.message.replace('Connection error: ', '') || 'connection refused';
+      return new WalbusError(
+        `cannot reach ${place}: ${reason}`,
+        'Check the addresses, and that the brokers are running.',
+      );
+    }
+    const hint = REMEDIES[cause.type ?? ''] ?? "If this lasts, look at the brokers' logs.";
+    return new WalbusError(`${place}: ${explain(cause).message}`, hint, cause.retriable === true);
+  }
+}
+
+const REMEDIES: Record<string, string> = {
+  MESSAGE_TOO_LARGE: "Raise the topic's max.message.bytes, or lower the decoder's --record-bytes.",
+  UNKNOWN_TOPIC_OR_PARTITION: "Start that node's decoder, and check that it writes to this cluster.",
+  NOT_ENOUGH_REPLICAS: "Bring the topic's replicas back in sync.",
+};

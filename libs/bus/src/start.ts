@@ -1,0 +1,104 @@
+// Where a reader without a stored position begins.
+import { WalbusError } from '@walbus/errors';
+import {
+  type LaneRecord,
+  type Lsn,
+  type MarkRecord,
+  NO_LSN,
+  type Offset,
+  type Position,
+  type TopicPosition,
+  formatLsn,
+  justBefore,
+  maxLsn,
+  offsetBy,
+  parseLsn,
+  setTopic,
+} from '@walbus/records';
+import type { Bus } from './bus';
+import { firstRecord, isAny, isMark, lastRecord, positionAt, positionAtLsn, reachOf } from './seek';
+
+/** A record is written after its commit, by the decoder's clock, which may be this far behind the provider's. */
+const CLOCK_MARGIN_MS = 60_000;
+
+/** With a time, the position is early enough: the reader passes over what committed before it. */
+export type Start = { at: 'start' | 'now' } | { at: 'sequence'; offset: Offset } | { at: 'time'; time: string };
+
+const beginsWell = (record: LaneRecord): record is LaneRecord => record.kind !== 'transaction' || record.part === 0;
+
+/** The latest mark of each set. They must be of one lane, since only there is there one order. */
+export async function latestMarks(bus: Bus, node: string, sets: string[]): Promise<MarkRecord[]> {
+  const topics = await bus.topics();
+  const marks: MarkRecord[] = [];
+  for (const set of sets) {
+    const topic = setTopic(node, set);
+    const mark = topics.includes(topic) ? await lastRecord(bus, topic, isMark) : undefined;
+    if (!mark) {
+      const known = topics.filter((each) => /^walbus\.[\w-]+\.set\./.test(each)).sort();
+      const listed =
+        known.length > 0 ? ` This cluster has: ${known.slice(0, 12).join(', ')}${known.length > 12 ? ', …' : ''}.` : '';
+      throw new WalbusError(
+        `nothing has been published to topic ${topic}`,
+        `Check the node and the set, and that its decoder runs.${listed}`,
+      );
+    }
+    if (mark.lane !== (marks[0] ?? mark).lane) {
+      throw new WalbusError(
+        `sets ${sets[0]} and ${set} are in different lanes, which have no common order`,
+        'Read each lane by itself.',
+      );
+    }
+    marks.push(mark);
+  }
+  return marks;
+}
+
+/** A sequence number is one of the first set. */
+export async function startingPosition(bus: Bus, node: string, sets: string[], start: Start): Promise<Position> {
+  const marks = await latestMarks(bus, node, sets);
+  const topics = sets.map((set) => setTopic(node, set));
+  const position = (epoch: number, lsn: Lsn, places: TopicPosition[]): Position => ({
+    epoch,
+    lsn: formatLsn(lsn),
+    topics: Object.fromEntries(sets.map((set, i) => [set, places[i]!])),
+  });
+  const { epoch } = marks[0]!;
+  if (start.at === 'now') return position(epoch, marks.map(reachOf).reduce(maxLsn), marks.map(positionAt));
+
+  if (start.at === 'sequence') {
+    const record = await atSequence(bus, topics[0]!, start.offset);
+    const lsn =
+      record.kind === 'transaction'
+        ? justBefore(parseLsn(record.lsn))
+        : record.kind === 'mark'
+          ? reachOf(record)
+          : parseLsn(record.prev ?? '0/0');
+    const others = await Promise.all(topics.slice(1).map((topic) => positionAtLsn(bus, topic, record.epoch, lsn)));
+    return position(record.epoch, lsn, [positionAt(record), ...others]);
+  }
+
+  const firsts = await Promise.all(
+    topics.map(async (topic, i) => {
+      const { oldest, end } = await bus.range(topic);
+      const from =
+        start.at === 'time' ? await bus.offsetAt(topic, new Date(Date.parse(start.time) - CLOCK_MARGIN_MS)) : oldest;
+      const current = (record: LaneRecord): record is LaneRecord => record.epoch === epoch && beginsWell(record);
+      return (await firstRecord(bus, topic, [from ?? end, end], current)) ?? marks[i]!;
+    }),
+  );
+  // A transaction that one topic no longer has would come torn.
+  const gone = firsts.map(({ prev }) => (prev ? parseLsn(prev) : NO_LSN)).reduce(maxLsn);
+  return position(epoch, gone, firsts.map(positionAt));
+}
+
+/** The record at that offset or, within a transaction, its first. */
+async function atSequence(bus: Bus, topic: string, offset: Offset): Promise<LaneRecord> {
+  const { oldest, end } = await bus.range(topic);
+  let record = offset >= oldest ? await firstRecord(bus, topic, [offset, end], isAny) : undefined;
+  if (record && !beginsWell(record)) record = await lastRecord(bus, topic, beginsWell, offsetBy(offset, 1));
+  if (record) return record;
+  throw new WalbusError(
+    `topic ${topic} does not have sequence number ${offset}, or not all of it`,
+    `Choose one from ${oldest} to ${end - 1}.`,
+  );
+}

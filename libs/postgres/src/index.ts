@@ -1,0 +1,4 @@
+export * from './connection-string';
+export * from './quote';
+export * from './replication-stream';
+export * from './session';

@@ -1,0 +1,135 @@
+// A streaming replication connection. The driver connects and authenticates; then we read its socket ourselves, in
+// blocks of whole frames, because a callback and a buffer for each message would cost more than all the decoding.
+import type { Socket } from 'node:net';
+import { WalbusError } from '@walbus/errors';
+import { FrameCutter, frameEnd, frameKind, readReport, statusFrame } from '@walbus/pgoutput';
+import { type Lsn, NO_LSN } from '@walbus/records';
+import { identifier, replicationLiteral } from './quote';
+import type { Session } from './session';
+
+const MAX_QUEUED_BYTES = 4 << 20;
+const SHORT_READ_BYTES = 32 << 10;
+const PAUSE_MS = 2;
+const STATUS_MS = 1000;
+const SILENCE_MS = 60_000;
+
+/** `pause()` alone leaves the handle reading, and the server would go on waking us for each message. */
+interface Handle {
+  reading: boolean;
+  readStart(): void;
+  readStop(): void;
+}
+
+export class ReplicationStream {
+  private readonly socket: Socket;
+  private readonly cutter = new FrameCutter();
+  private readonly blocks: Buffer[] = [];
+  private queuedBytes = 0;
+  private confirmed = NO_LSN;
+  private pausing = false;
+  private heardAt = Date.now();
+  private failure: Error | undefined;
+  private wake: (() => void) | undefined;
+
+  private constructor(session: Session) {
+    this.socket = session.socket;
+    this.socket.removeAllListeners('data').on('data', (chunk: Buffer) => this.receive(chunk));
+  }
+
+  /** Resolves once the slot is ours. Closing the session ends the stream. */
+  static async start(session: Session, slot: string, options: Record<string, string>): Promise<ReplicationStream> {
+    const stream = new ReplicationStream(session);
+    const { socket } = stream;
+    const list = Object.entries(options).map(([name, value]) => `${name} ${replicationLiteral(value)}`);
+    const query = Buffer.from(`Q....START_REPLICATION SLOT ${identifier(slot)} LOGICAL 0/0 (${list.join(', ')})\0`);
+    query.writeUInt32BE(query.length - 1, 1);
+    socket.on('close', () => stream.fail(lost('closed'))).write(query);
+    await stream.started();
+    // On our own timer: while we do not read, we would miss the server's requests for it.
+    const timer = setInterval(() => stream.beat(), STATUS_MS).unref();
+    socket.on('close', () => clearInterval(timer));
+    return stream;
+  }
+
+  /** The next block of frames, or nothing if none comes in time. */
+  async read(timeoutMs: number): Promise<Buffer | undefined> {
+    if (this.blocks.length === 0 && !this.failure) {
+      const timer = setTimeout(() => this.wake?.(), timeoutMs);
+      await new Promise<void>((resolve) => (this.wake = resolve));
+      clearTimeout(timer);
+    }
+    const block = this.blocks.shift();
+    if (!block && this.failure) throw this.failure;
+    this.queuedBytes -= block?.length ?? 0;
+    this.regulate();
+    return block;
+  }
+
+  confirm(lsn: Lsn): void {
+    this.confirmed = lsn;
+    if (this.socket.writable) this.socket.write(statusFrame(lsn));
+  }
+
+  private async started(): Promise<void> {
+    for (;;) {
+      const block = (await this.read(STATUS_MS)) ?? Buffer.alloc(0);
+      for (let frame = 0; frame < block.length; frame = frameEnd(block, frame)) {
+        const kind = frameKind(block, frame);
+        if (kind === 'error') throw readReport(block, frame);
+        if (kind !== 'started') continue;
+        this.blocks.unshift(block.subarray(frame));
+        this.queuedBytes += block.length - frame;
+        return;
+      }
+    }
+  }
+
+  private beat(): void {
+    if (this.queuedBytes > 0) this.heardAt = Date.now();
+    if (Date.now() - this.heardAt > SILENCE_MS) this.fail(lost('has been silent for a minute'));
+    else this.confirm(this.confirmed);
+  }
+
+  private receive(chunk: Buffer): void {
+    this.heardAt = Date.now();
+    try {
+      this.blocks.push(...this.cutter.push(chunk));
+    } catch (error) {
+      return this.fail(error as Error);
+    }
+    this.queuedBytes = this.blocks.reduce((bytes, block) => bytes + block.length, 0);
+    // The server sends each message alone. A short wait lets many gather, which halves the work at both ends.
+    if (chunk.length < SHORT_READ_BYTES && !this.pausing) {
+      this.pausing = true;
+      setTimeout(() => {
+        this.pausing = false;
+        this.regulate();
+      }, PAUSE_MS);
+    }
+    this.regulate();
+    if (this.blocks.length > 0) this.wake?.();
+  }
+
+  private regulate(): void {
+    const handle = (this.socket as Socket & { _handle?: Handle | null })._handle;
+    if (!handle || this.failure) return;
+    // The socket believes that it is reading throughout, so it never restarts the handle behind our back.
+    handle.reading = true;
+    if (this.pausing || this.queuedBytes > MAX_QUEUED_BYTES) handle.readStop();
+    else handle.readStart();
+  }
+
+  private fail(error: Error): void {
+    this.failure ??= error;
+    this.socket.destroy();
+    this.wake?.();
+  }
+}
+
+export function lost(how: string): WalbusError {
+  return new WalbusError(
+    `the replication connection ${how}`,
+    "If this repeats, look at the network and the provider's log.",
+    true,
+  );
+}

@@ -1,0 +1,155 @@
+import type { Socket } from 'node:net';
+import type { Readable, Writable } from 'node:stream';
+import { within } from '@walbus/errors';
+import { Client, type QueryResult, type QueryResultRow } from 'pg';
+import { from as copyFrom, to as copyTo } from 'pg-copy-streams';
+import { readConnectionString } from './connection-string';
+import { literal } from './quote';
+
+/** Values must read and print alike on every server, and no limit meant for applications may cut replication short. */
+const FIXED_SETTINGS = {
+  client_encoding: 'UTF8',
+  DateStyle: 'ISO, YMD',
+  IntervalStyle: 'postgres',
+  TimeZone: 'UTC',
+  bytea_output: 'hex',
+  extra_float_digits: '3',
+  lc_monetary: 'C',
+  xmloption: 'content',
+  array_nulls: 'on',
+  standard_conforming_strings: 'on',
+  quote_all_identifiers: 'off',
+  row_security: 'off',
+  default_transaction_isolation: 'read committed',
+  default_transaction_read_only: 'off',
+  statement_timeout: '0',
+  lock_timeout: '0',
+  transaction_timeout: '0',
+  idle_session_timeout: '0',
+  idle_in_transaction_session_timeout: '0',
+  // Or our own commits would wait for the subscribers that they feed.
+  synchronous_commit: 'local',
+  client_min_messages: 'warning',
+  jit: 'off',
+};
+
+const MAX_PREPARED = 2000;
+
+export interface SessionOptions {
+  /** Shown as `application_name`. */
+  name: string;
+  /** On top of the fixed ones. Those that the server does not know are left out. */
+  settings?: Record<string, string>;
+  replication?: boolean;
+  /** Ends the session, whatever it is doing. */
+  signal?: AbortSignal;
+}
+
+export class Session {
+  private readonly prepared = new Map<string, string>();
+  private lost: Error | undefined;
+
+  constructor(private readonly client: Client) {
+    client.on('error', (error) => (this.lost ??= error));
+  }
+
+  get socket(): Socket {
+    return this.client.connection.stream as Socket;
+  }
+
+  /** One statement, or without values several. Gives the last one's result. */
+  async run<R extends QueryResultRow>(text: string, values?: unknown[]): Promise<QueryResult<R>> {
+    if (this.lost) throw this.lost;
+    const result = (await this.client.query<R>(text, values)) as QueryResult<R> | QueryResult<R>[];
+    return Array.isArray(result) ? result.at(-1)! : result;
+  }
+
+  async rows<R extends QueryResultRow>(text: string, values?: unknown[]): Promise<R[]> {
+    return (await this.run<R>(text, values)).rows;
+  }
+
+  /** The first column of the first row. */
+  async value<T>(text: string, values?: unknown[]): Promise<T | undefined> {
+    const [row] = await this.rows<Record<string, T>>(text, values);
+    return row && Object.values(row)[0];
+  }
+
+  /** Like `run`, for a statement that comes often: it is planned once. */
+  repeat<R extends QueryResultRow>(text: string, values: unknown[]): Promise<QueryResult<R>> {
+    if (this.lost) return Promise.reject(this.lost);
+    let name = this.prepared.get(text);
+    if (!name && this.prepared.size < MAX_PREPARED) this.prepared.set(text, (name = `walbus_${this.prepared.size}`));
+    return this.client.query<R>({ name, text, values });
+  }
+
+  async transaction<T>(work: () => Promise<T>): Promise<T> {
+    await this.run('BEGIN');
+    try {
+      const result = await work();
+      await this.run('COMMIT');
+      return result;
+    } catch (error) {
+      await this.run('ROLLBACK').catch(() => undefined);
+      throw error;
+    }
+  }
+
+  copyIn(text: string): Writable & { rowCount: number } {
+    return this.client.query(copyFrom(text));
+  }
+
+  copyOut(text: string): Readable {
+    return this.client.query(copyTo(text));
+  }
+
+  /** Never waits for the server, which may be gone. */
+  close(): void {
+    this.client.end().catch(() => undefined);
+    this.socket.destroy();
+  }
+}
+
+export async function connect(connectionString: string, options: SessionOptions): Promise<Session> {
+  const { name, settings, replication, signal } = options;
+  signal?.throwIfAborted();
+  const client = new Client({
+    connectionTimeoutMillis: 10_000,
+    keepAlive: true,
+    keepAliveInitialDelayMillis: 10_000,
+    ...readConnectionString(connectionString),
+    application_name: name,
+    ...(replication && { replication: 'database' }),
+  });
+  const session = new Session(client);
+  // Not `close`: the driver never settles a connection attempt that it was told to end.
+  const cut = (): void => void session.socket.destroy();
+  signal?.addEventListener('abort', cut);
+  client.on('end', () => signal?.removeEventListener('abort', cut));
+  try {
+    await client.connect();
+    const wanted = Object.entries({ ...FIXED_SETTINGS, ...settings }).map(
+      (pair) => `(${pair.map(literal).join(', ')})`,
+    );
+    await session.run(
+      `SELECT pg_catalog.set_config(name, value, false) FROM (VALUES ${wanted.join(', ')}) AS wanted (name, value)
+       WHERE pg_catalog.current_setting(name, true) IS NOT NULL OR name LIKE 'walbus.%'`,
+    );
+    return session;
+  } catch (error) {
+    session.close();
+    throw within(`cannot connect to database ${client.database} at ${client.host}:${client.port}`, error);
+  }
+}
+
+export async function withSession<T>(
+  connectionString: string,
+  options: SessionOptions,
+  work: (session: Session) => Promise<T>,
+): Promise<T> {
+  const session = await connect(connectionString, options);
+  try {
+    return await work(session);
+  } finally {
+    session.close();
+  }
+}

@@ -1,0 +1,4 @@
+export * from './health';
+export * from './log';
+export * from './serve';
+export * from './supervise';
