@@ -1,0 +1,44 @@
+-- The rows that a command writes are logged between its two queue rows, so a subscriber can tell them apart.
+
+CREATE OR REPLACE FUNCTION walbus.begin_ddl(command text, sets text[], role name, standalone boolean = false) RETURNS void
+LANGUAGE sql AS $$
+  SELECT walbus.enqueue('Q', sets, json_build_object('sql', command, 'role', role, 'standalone', standalone))
+$$;
+
+CREATE OR REPLACE FUNCTION walbus.end_ddl() RETURNS void LANGUAGE sql AS $$
+  SELECT walbus.enqueue('E', NULL, '{}');
+  SELECT walbus.publish_catalog(walbus.all_published());
+  SELECT walbus.adopt_partitions();
+$$;
+
+CREATE OR REPLACE FUNCTION walbus.check_ddl(command text, sets text[]) RETURNS void LANGUAGE sql AS $$
+  SELECT walbus.check_given('command', command), walbus.check_given('replication_sets', sets[1]);
+  SELECT walbus.set_named(wanted) FROM unnest(sets) wanted;
+$$;
+
+CREATE OR REPLACE FUNCTION walbus.replicate_ddl_command(command text, replication_sets text[] = '{ddl_sql}') RETURNS boolean
+LANGUAGE plpgsql SET search_path = '' AS $$
+DECLARE
+  path text := current_setting('search_path');
+BEGIN
+  PERFORM walbus.check_ddl(command, replication_sets);
+  -- A command that calls this function again is run by subscribers as a whole.
+  IF current_setting('walbus.in_ddl', true) = 'on' THEN
+    EXECUTE command;
+    RETURN true;
+  END IF;
+  PERFORM walbus.begin_ddl(command, replication_sets, current_user), set_config('walbus.in_ddl', 'on', true);
+  EXECUTE command;
+  PERFORM set_config('walbus.in_ddl', 'off', true), set_config('search_path', path, true);
+  PERFORM walbus.end_ddl();
+  RETURN true;
+END $$;
+
+-- How many rows this transaction has written to each table, partitions counted with their root.
+CREATE OR REPLACE FUNCTION walbus.rows_written() RETURNS TABLE (relid oid, nspname name, relname name, total numeric)
+LANGUAGE sql AS $$
+  SELECT root, n.nspname, n.relname, sum(written)
+  FROM (SELECT coalesce(pg_partition_root(relid), relid)::oid AS root, n_tup_ins + n_tup_upd + n_tup_del AS written
+        FROM pg_stat_xact_user_tables WHERE n_tup_ins + n_tup_upd + n_tup_del > 0) tables, walbus.name_of(root) n
+  GROUP BY 1, 2, 3
+$$;

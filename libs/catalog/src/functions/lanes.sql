@@ -1,0 +1,89 @@
+-- A lane is one slot and one commit order. Decoders create and drop the slots; SQL only says which should exist.
+
+CREATE OR REPLACE VIEW walbus.lanes AS
+SELECT l.lane_name, l.epoch,
+       format('walbus_%s_%s_%s', lower(translate(left(l.lane_name, 32), '-', '_')),
+              left(md5(i.instance::text || l.lane_name), 8), l.epoch)::name AS slot_name,
+       ARRAY(SELECT set_name::text FROM walbus.replication_set WHERE set_lane = l.lane_name ORDER BY 1) AS replication_sets,
+       c.lsn AS published_lsn, c.stored_at AS published_at, p.message AS last_error
+FROM walbus.installation i, walbus.lane l
+LEFT JOIN walbus.checkpoint c USING (lane_name) LEFT JOIN walbus.lane_problem p USING (lane_name)
+WHERE c.lsn IS NOT NULL OR EXISTS (SELECT FROM walbus.replication_set WHERE set_lane = l.lane_name);
+
+CREATE OR REPLACE FUNCTION walbus.open_lane(lane text) RETURNS void LANGUAGE plpgsql SET client_min_messages = error AS $$
+DECLARE
+  version int := current_setting('server_version_num');
+  options text := concat(CASE WHEN version >= 130000 THEN ', publish_via_partition_root = true' END,
+                         CASE WHEN version >= 180000 THEN ', publish_generated_columns = stored' END);
+BEGIN
+  INSERT INTO walbus.lane VALUES (lane) ON CONFLICT DO NOTHING;
+  IF NOT EXISTS (SELECT FROM pg_publication WHERE pubname = walbus.publication_name(lane, true)) THEN
+    EXECUTE format($sql$ CREATE PUBLICATION %I FOR TABLE walbus.reader_progress
+                         WITH (publish = 'insert, update, delete, truncate' %s) $sql$, walbus.publication_name(lane, true), options);
+  END IF;
+  IF NOT EXISTS (SELECT FROM pg_publication WHERE pubname = walbus.publication_name(lane, false)) THEN
+    EXECUTE format($sql$ CREATE PUBLICATION %I FOR TABLE walbus.queue, walbus.catalog_version
+                         WITH (publish = 'insert, truncate' %s) $sql$, walbus.publication_name(lane, false), options);
+  END IF;
+  -- For subscribers that stream only to take part in synchronous commits.
+  IF NOT EXISTS (SELECT FROM pg_publication WHERE pubname = 'walbus_nothing') THEN CREATE PUBLICATION walbus_nothing; END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION walbus.end_epoch(lane text) RETURNS void LANGUAGE sql AS $$
+  UPDATE walbus.lane SET epoch = epoch + 1 WHERE lane_name = lane;
+  DELETE FROM walbus.checkpoint WHERE lane_name = lane;
+  DELETE FROM walbus.lane_problem WHERE lane_name = lane;
+$$;
+
+-- Gives up a lane's history. Its subscribers stop until they have copied anew.
+CREATE OR REPLACE FUNCTION walbus.reset_lane(lane text = 'main') RETURNS int LANGUAGE plpgsql AS $$
+BEGIN
+  IF NOT EXISTS (SELECT FROM walbus.lanes WHERE lane_name = lane) THEN
+    PERFORM walbus.refuse(format('lane %L does not exist', lane), 'walbus.lanes lists them.', 'undefined_object');
+  END IF;
+  PERFORM walbus.open_lane(lane), walbus.publish_catalog(walbus.all_published(), true), walbus.end_epoch(lane);
+  RETURN (SELECT epoch FROM walbus.lane WHERE lane_name = lane);
+END $$;
+
+-- A lane ends once the readers of its last set have been told.
+CREATE OR REPLACE FUNCTION walbus.retire_lanes() RETURNS void LANGUAGE sql AS $$
+  SELECT walbus.end_epoch(lane_name) FROM (
+    SELECT c.lane_name FROM walbus.checkpoint c, walbus.installation i
+    WHERE c.topics = '{}' AND c.catalog_version = i.catalog_version
+      AND NOT EXISTS (SELECT FROM walbus.replication_set WHERE set_lane = c.lane_name)
+    FOR UPDATE OF i) done
+$$;
+
+CREATE OR REPLACE FUNCTION walbus.drop_stale_slots() RETURNS void LANGUAGE sql AS $$
+  SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots
+  WHERE database = current_database() AND NOT active AND slot_name ~ '^walbus_.+_[0-9a-f]{8}_[0-9]+$'
+    AND slot_name NOT IN (SELECT slot_name FROM walbus.lanes)
+$$;
+
+-- With "urgent", decoders publish a mark as soon as they see it.
+CREATE OR REPLACE FUNCTION walbus.heartbeat(urgent boolean = false) RETURNS void LANGUAGE sql AS $$
+  SELECT walbus.enqueue('H', NULL, json_build_object(
+    'time', to_char(clock_timestamp() AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"'), 'urgent', urgent))
+$$;
+
+CREATE OR REPLACE FUNCTION walbus.keep_local() RETURNS void LANGUAGE sql AS $$
+  SELECT walbus.enqueue('L', NULL, '{}')
+$$;
+
+CREATE OR REPLACE VIEW walbus.subscribers AS
+SELECT r.node_name, r.subscription_name, lane.key AS lane_name, (lane.value->>'epoch')::int AS epoch,
+       (lane.value->>'lsn')::pg_lsn AS applied_lsn, ARRAY(SELECT jsonb_array_elements_text(report->'sets')) AS replication_sets,
+       report->>'state' = 'running' AS enabled, (report->'synchronous')::boolean AS synchronous,
+       report->>'error' AS last_error, (report->>'time')::timestamptz AS reported_at
+FROM walbus.subscriber_report r, jsonb_each(report->'lanes') lane
+WHERE NOT forgotten AND report->>'state' <> 'dropped';
+
+-- For a subscriber that is gone for good. If it reports again, it is back.
+CREATE OR REPLACE FUNCTION walbus.forget_subscriber(node_name name, subscription_name name) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+  UPDATE walbus.subscriber_report r SET forgotten = true WHERE r.node_name = $1 AND r.subscription_name = $2;
+  IF NOT FOUND THEN
+    PERFORM walbus.refuse(format('node %L has reported no subscription %L', $1, $2), 'walbus.subscribers lists them.', 'undefined_object');
+  END IF;
+  RETURN true;
+END $$;

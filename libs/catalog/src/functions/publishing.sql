@@ -1,0 +1,121 @@
+-- Turns the sets into publications and catalog versions. Both change in the caller's transaction.
+
+CREATE OR REPLACE FUNCTION walbus.enqueue(kind "char", sets text[], message json) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+  place tid;
+BEGIN
+  INSERT INTO walbus.queue (replication_sets, message_type, message) VALUES (sets, kind, message) RETURNING ctid INTO place;
+  DELETE FROM walbus.queue WHERE ctid = place;
+END $$;
+
+-- Updates and deletes of a keyless table fail once they are published, so there is a publication without them.
+CREATE OR REPLACE FUNCTION walbus.publication_name(lane text, with_updates boolean) RETURNS name LANGUAGE sql IMMUTABLE AS $$
+  SELECT (CASE WHEN with_updates THEN 'walbus_changes_' ELSE 'walbus_inserts_' END || lane)::name
+$$;
+
+-- The columns that pgoutput sends.
+CREATE OR REPLACE FUNCTION walbus.streamed_columns(relation oid) RETURNS SETOF pg_attribute LANGUAGE sql STABLE AS $$
+  SELECT * FROM pg_attribute
+  WHERE attrelid = relation AND attnum > 0 AND NOT attisdropped
+    AND (attgenerated = '' OR attgenerated = 's' AND current_setting('server_version_num')::int >= 180000)
+$$;
+
+-- The replica identity's columns. Under FULL, those of a primary key that is checked at once.
+CREATE OR REPLACE FUNCTION walbus.key_of(relation oid) RETURNS text[] LANGUAGE sql STABLE AS $$
+  SELECT ARRAY(
+    SELECT a.attname::text
+    FROM pg_class c
+    JOIN pg_index i ON i.indrelid = c.oid AND i.indimmediate AND i.indisvalid
+     AND CASE c.relreplident WHEN 'i' THEN i.indisreplident WHEN 'n' THEN false ELSE i.indisprimary END
+    JOIN pg_attribute a ON a.attrelid = c.oid AND a.attnum = ANY ((i.indkey::int2[])[0:i.indnkeyatts - 1])
+    WHERE c.oid = relation ORDER BY a.attnum)
+$$;
+
+CREATE OR REPLACE FUNCTION walbus.table_entry(relation oid) RETURNS jsonb LANGUAGE sql STABLE SET search_path = '' AS $$
+  SELECT jsonb_build_object(
+    'id', relation::bigint, 'schema', n.nspname, 'table', n.relname, 'key', walbus.key_of(relation),
+    'columns', (
+      SELECT coalesce(jsonb_agg(jsonb_build_object('name', attname, 'number', attnum, 'type', format_type(atttypid, atttypmod))
+                                ORDER BY attnum), '[]')
+      FROM walbus.streamed_columns(relation)),
+    'sets', jsonb_agg(jsonb_build_object(
+      'set', s.set_name,
+      'columns', CASE WHEN m.set_att_numbers IS NOT NULL THEN ARRAY(
+        SELECT attname FROM walbus.streamed_columns(relation) WHERE attnum = ANY (m.set_att_numbers) ORDER BY attnum) END,
+      'filter', CASE WHEN m.set_row_filter IS NOT NULL
+                     THEN jsonb_build_object('sql', m.set_row_filter, 'columns', m.set_filter_columns) END) ORDER BY s.set_name))
+  FROM walbus.name_of(relation) n, walbus.replication_set_table m JOIN walbus.replication_set s USING (set_id)
+  WHERE m.set_reloid = relation AND n.relname IS NOT NULL
+  GROUP BY n.nspname, n.relname
+$$;
+
+CREATE OR REPLACE FUNCTION walbus.place_in_publication(relation regclass) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+  wanted name := (
+    SELECT walbus.publication_name(min(set_lane), bool_or(replicate_update OR replicate_delete))
+    FROM walbus.replication_set_table JOIN walbus.replication_set USING (set_id) WHERE set_reloid = relation);
+  present name := (
+    SELECT pubname FROM pg_publication_rel JOIN pg_publication p ON p.oid = prpubid
+    WHERE prrelid = relation AND pubname ~ '^walbus_(changes|inserts)_');
+BEGIN
+  IF wanted IS NOT DISTINCT FROM present THEN RETURN; END IF;
+  PERFORM walbus.lock_writers_out(relation);
+  IF present IS NOT NULL THEN EXECUTE format('ALTER PUBLICATION %I DROP TABLE ONLY %s', present, relation); END IF;
+  IF wanted IS NOT NULL THEN EXECUTE format('ALTER PUBLICATION %I ADD TABLE ONLY %s', wanted, relation); END IF;
+  PERFORM walbus.watch_partitions(relation, wanted IS NOT NULL);
+END $$;
+
+-- A transaction that is writing the table would otherwise be published in part.
+CREATE OR REPLACE FUNCTION walbus.lock_writers_out(relation regclass) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+  EXECUTE format('LOCK TABLE %s %s IN SHARE ROW EXCLUSIVE MODE',
+                 (SELECT CASE relkind WHEN 'p' THEN '' ELSE 'ONLY' END FROM pg_class WHERE oid = relation), relation);
+END $$;
+
+CREATE OR REPLACE FUNCTION walbus.all_published() RETURNS oid[] LANGUAGE sql STABLE AS $$
+  SELECT ARRAY(SELECT relid FROM walbus.published_table UNION SELECT set_reloid::oid FROM walbus.replication_set_table)
+$$;
+
+-- Writes the next catalog version, if the sets or any of these tables have changed.
+CREATE OR REPLACE FUNCTION walbus.publish_catalog(relations oid[], complete boolean = false) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+  latest bigint;
+  relation oid;
+  fresh jsonb;
+  former jsonb;
+  changed jsonb[] := '{}';
+  sets jsonb;
+BEGIN
+  SELECT catalog_version INTO latest FROM walbus.installation FOR UPDATE;
+  FOREACH relation IN ARRAY relations LOOP
+    IF EXISTS (SELECT FROM pg_class WHERE oid = relation) THEN
+      PERFORM walbus.place_in_publication(relation);
+    ELSE
+      DELETE FROM walbus.replication_set_table WHERE set_reloid = relation;
+    END IF;
+    fresh := walbus.table_entry(relation);
+    former := (SELECT entry FROM walbus.published_table WHERE relid = relation);
+    CONTINUE WHEN fresh IS NOT DISTINCT FROM former AND NOT (complete AND fresh IS NOT NULL);
+    changed := array_append(changed, coalesce(fresh, former || '{"sets": []}'));
+    DELETE FROM walbus.published_table WHERE relid = relation;
+    INSERT INTO walbus.published_table SELECT relation, fresh WHERE fresh IS NOT NULL;
+  END LOOP;
+
+  SELECT coalesce(jsonb_agg(jsonb_build_object(
+           'name', set_name, 'lane', set_lane, 'insert', replicate_insert, 'update', replicate_update,
+           'delete', replicate_delete, 'truncate', replicate_truncate) ORDER BY set_name), '[]')
+  INTO sets FROM walbus.replication_set;
+  IF NOT complete AND changed = '{}' AND sets = (SELECT entry->'sets' FROM walbus.catalog_version WHERE version = latest) THEN
+    RETURN;
+  END IF;
+  -- A restored provider has forgotten versions that its catalog topic has: leap past them.
+  latest := greatest(latest + 1, CASE WHEN complete THEN extract(epoch FROM clock_timestamp())::bigint END);
+  UPDATE walbus.installation SET catalog_version = latest;
+  INSERT INTO walbus.catalog_version
+  VALUES (latest, jsonb_build_object('version', latest, 'complete', complete, 'sets', sets, 'tables', changed));
+END $$;
+
+CREATE OR REPLACE FUNCTION walbus.request_copy(relation oid, sets text[], replace boolean) RETURNS void LANGUAGE sql AS $$
+  SELECT walbus.enqueue('A', sets, json_build_object('id', relation::bigint, 'schema', nspname, 'table', relname, 'replace', replace))
+  FROM walbus.name_of(relation)
+$$;
