@@ -1,0 +1,125 @@
+// Sorts a replication stream's frames into committed transactions. It looks at no row.
+import { WalbusError, within } from '@walbus/errors';
+import {
+  contentKind,
+  frameEnd,
+  frameKind,
+  malformed,
+  readControl,
+  readKeepalive,
+  readReport,
+  relationIdOf,
+} from '@walbus/pgoutput';
+import { lost } from '@walbus/postgres';
+import { type Lsn, RESET_LANE } from '@walbus/records';
+import { Held } from './held';
+
+export interface Committed {
+  held: Held;
+  lsn: Lsn;
+  time: number;
+  /** It writes one of our own tables. */
+  signalled: boolean;
+}
+
+const NO_PUBLICATION = ['42704', '55000'];
+
+export class Assembler {
+  private readonly streamed = new Map<number, Held>();
+  private current: Held | undefined;
+  private lastRelation = 0;
+
+  constructor(
+    private readonly spoolFolder: string,
+    private readonly signalIds: number[],
+  ) {}
+
+  /** Gives transactions, and LSNs up to which there is no other. A transaction is gone once the next thing is asked for. */
+  *read(block: Buffer): Generator<Committed | Lsn> {
+    let start = 0;
+    for (let frame = 0, next; frame < block.length; frame = next) {
+      next = frameEnd(block, frame);
+      const kind = frameKind(block, frame);
+      if (kind === 'keepalive') {
+        if (!this.current) yield readKeepalive(block, frame).lsn;
+      } else if (kind !== 'data') checkOther(kind, block, frame);
+      else if (!this.noteContent(block, frame)) {
+        if (frame > start) this.current?.add({ block, start, end: frame });
+        start = next;
+        const committed = this.control(block, frame);
+        if (!committed) continue;
+        try {
+          yield committed;
+        } finally {
+          committed.held.close();
+        }
+      }
+    }
+    if (block.length > start) this.current?.add({ block, start, end: block.length });
+  }
+
+  close(): void {
+    for (const held of [this.current, ...this.streamed.values()]) held?.close();
+  }
+
+  private noteContent(block: Buffer, frame: number): boolean {
+    const kind = contentKind(block, frame);
+    if (!kind) return false;
+    if (kind === 'ignored') return true;
+    if (!this.current) throw malformed('a change outside a transaction');
+    // PostgreSQL describes each truncated table only once, so a TRUNCATE counts as touching any: 0.
+    const id = kind === 'truncate' ? 0 : relationIdOf(block, frame, this.current.streamed);
+    if (id !== this.lastRelation) this.current.relations.add((this.lastRelation = id));
+    return true;
+  }
+
+  private control(block: Buffer, frame: number): Committed | undefined {
+    const control = readControl(block, frame);
+    this.lastRelation = -1;
+    switch (control.kind) {
+      case 'begin':
+        this.current = new Held(control.xid, false, this.spoolFolder);
+        return undefined;
+      case 'stream-start':
+        this.current = this.streamed.get(control.xid) ?? new Held(control.xid, true, this.spoolFolder);
+        this.streamed.set(control.xid, this.current);
+        return undefined;
+      case 'stream-stop':
+        this.current?.spool();
+        this.current = undefined;
+        return undefined;
+      case 'stream-abort':
+        this.streamed.get(control.xid)?.abort(control.subxid);
+        if (control.subxid === control.xid) this.takeStreamed(control.xid)?.close();
+        return undefined;
+      case 'commit': {
+        const held = control.xid === undefined ? this.current : this.takeStreamed(control.xid);
+        if (!held) throw malformed('a commit without a transaction');
+        this.current = undefined;
+        return {
+          held,
+          lsn: control.lsn,
+          time: control.time,
+          signalled: this.signalIds.some((id) => held.relations.has(id)),
+        };
+      }
+    }
+  }
+
+  private takeStreamed(xid: number): Held | undefined {
+    const held = this.streamed.get(xid);
+    this.streamed.delete(xid);
+    return held;
+  }
+}
+
+function checkOther(kind: string, block: Buffer, frame: number): void {
+  if (kind === 'ended') throw lost('was ended by the provider');
+  if (kind !== 'error' && kind !== 'notice') return;
+  const report = readReport(block, frame);
+  // From 18 on, a missing publication is only a warning, and its changes are dropped.
+  if (NO_PUBLICATION.includes(report.code ?? '') && report.message.includes('walbus_')) {
+    throw new WalbusError(`a publication of this lane was dropped (${report.message})`, RESET_LANE);
+  }
+  if (kind === 'error') throw within('decoding failed', report);
+}

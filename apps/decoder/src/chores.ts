@@ -1,0 +1,45 @@
+// What keeps the provider's catalog current. Every replica does it: each step is one statement, and safe to repeat.
+import { type LocalNode, PROVIDER_SETTINGS } from '@walbus/catalog';
+import { sqlState } from '@walbus/errors';
+import { connect } from '@walbus/postgres';
+import { type Attempt, pause } from '@walbus/service';
+import type { Context } from './context';
+
+const INTERVAL_MS = 1000;
+const LOCK_NOT_AVAILABLE = '55P03';
+
+export async function doChores(
+  { settings, alteredTables }: Context,
+  _: LocalNode,
+  { signal, well }: Attempt,
+): Promise<void> {
+  // The user's own statements come first: a chore that would wait for them is done the next time.
+  const session = await connect(settings.database, {
+    name: 'walbus decoder',
+    settings: { ...PROVIDER_SETTINGS, lock_timeout: '200ms' },
+    signal,
+  });
+  const attempt = (text: string, values: unknown[] = []): Promise<boolean> =>
+    session.repeat(text, values).then(
+      () => true,
+      (error: Error) => (sqlState(error) === LOCK_NOT_AVAILABLE ? false : Promise.reject(error)),
+    );
+
+  while (!signal.aborted) {
+    await attempt('SELECT walbus.retire_lanes(), walbus.drop_stale_slots()');
+    await attempt('SELECT walbus.advance_sequences()');
+    await attempt('SELECT walbus.adopt_partitions()');
+    const altered = [...alteredTables];
+    alteredTables.clear();
+    const done = await attempt(
+      `SELECT walbus.publish_catalog(array_agg(relid)) FROM walbus.published_table
+       WHERE CASE WHEN relid = ANY ($1) THEN entry IS DISTINCT FROM walbus.table_entry(relid)
+                  ELSE NOT EXISTS (SELECT FROM pg_class WHERE oid = relid) END
+       HAVING count(*) > 0`,
+      [altered],
+    );
+    if (!done) for (const id of altered) alteredTables.add(id);
+    well();
+    await pause(INTERVAL_MS, signal);
+  }
+}

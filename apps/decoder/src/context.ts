@@ -1,0 +1,19 @@
+import type { LaneIdentity } from '@walbus/records';
+import type { Log } from '@walbus/service';
+import type { Metrics } from './metrics';
+import type { DecoderSettings } from './settings';
+
+/** What the jobs of one decoder share. */
+export interface Context {
+  settings: DecoderSettings;
+  metrics: Metrics;
+  log: Log;
+  /** Tables whose catalog entry may be out of date. */
+  alteredTables: Set<number>;
+  /** Lanes with a subscriber that the provider's commits wait for. */
+  synchronousLanes: Set<string>;
+}
+
+export interface Lane extends LaneIdentity {
+  slot: string;
+}

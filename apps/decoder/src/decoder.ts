@@ -1,0 +1,111 @@
+// Competes for every lane of one provider, and does the provider's chores.
+import { Inject, Injectable } from '@nestjs/common';
+import { PROVIDER_SETTINGS, localNode } from '@walbus/catalog';
+import { WalbusError, describe } from '@walbus/errors';
+import { type Session, connect, withSession } from '@walbus/postgres';
+import { type Attempt, Host, type Job, Jobs, pause, supervise } from '@walbus/service';
+import { publishCatalog } from './catalog-topic';
+import { doChores } from './chores';
+import type { Context, Lane } from './context';
+import { leadLane } from './lane';
+import { type Metrics, createMetrics } from './metrics';
+import { mirrorReports } from './mirror';
+import { DecoderSettings } from './settings';
+
+const POLL_MS = 500;
+
+@Injectable()
+export class Decoder implements Job {
+  private readonly metrics: Metrics;
+  private readonly context: Context;
+
+  constructor(
+    @Inject(Host) private readonly host: Host,
+    @Inject(DecoderSettings) private readonly settings: DecoderSettings,
+  ) {
+    this.metrics = createMetrics(host.registry);
+    this.context = {
+      settings,
+      metrics: this.metrics,
+      log: host.log,
+      alteredTables: new Set(),
+      synchronousLanes: new Set(),
+    };
+  }
+
+  async run(signal: AbortSignal): Promise<void> {
+    // They outlast a lost connection of the watcher: each has its own, and retries by itself.
+    const jobs = new Jobs<(signal: AbortSignal) => Promise<void>>(signal, (job, stop) => job(stop));
+    await this.keep('provider', signal, async (attempt) => {
+      const session = await connect(this.settings.database, {
+        name: 'walbus decoder',
+        settings: PROVIDER_SETTINGS,
+        ...attempt,
+      });
+      await checkWalLevel(session);
+      for (;;) {
+        await jobs.update(await this.wantedJobs(session));
+        attempt.well();
+        await pause(POLL_MS, attempt.signal);
+        if (attempt.signal.aborted) return;
+      }
+    });
+    await jobs.stop();
+  }
+
+  private async wantedJobs(session: Session): Promise<Map<string, (signal: AbortSignal) => Promise<void>>> {
+    const { context } = this;
+    const local = await localNode(session);
+    const lanes = await session.rows<Lane>('SELECT lane_name AS lane, epoch, slot_name AS slot FROM walbus.lanes');
+    const jobs = new Map<string, (signal: AbortSignal) => Promise<void>>();
+    for (const [part, job] of Object.entries({ chores: doChores, catalog: publishCatalog, reports: mirrorReports })) {
+      jobs.set(`${local.instance} ${local.node} ${part}`, (signal) =>
+        this.keep(part, signal, (attempt) => job(context, local, attempt)),
+      );
+    }
+    for (const lane of lanes) {
+      const lead = (attempt: Attempt): Promise<void> => leadLane(context, { ...local, ...lane }, attempt);
+      jobs.set(lane.slot, (signal) =>
+        this.keep(`lane ${lane.lane}`, signal, lead, (error) => this.record(lane, error, signal)),
+      );
+    }
+    return jobs;
+  }
+
+  private async keep(
+    part: string,
+    signal: AbortSignal,
+    job: (attempt: Attempt) => Promise<void>,
+    record?: (error: WalbusError | undefined) => Promise<void>,
+  ): Promise<void> {
+    const { health, log } = this.host;
+    const onOutcome = async (error: WalbusError | undefined): Promise<void> => {
+      health.set(part, error && describe(error));
+      if (error) this.metrics.errors.inc({ part });
+      await record?.(error);
+    };
+    health.set(part, `${part} is starting`);
+    await supervise({ log: log.child({ part }), signal, onOutcome }, job);
+    health.set(part, undefined);
+  }
+
+  private async record({ lane }: Lane, error: WalbusError | undefined, signal: AbortSignal): Promise<void> {
+    if (!error) return;
+    await withSession(this.settings.database, { name: 'walbus decoder', signal }, (session) =>
+      session.run(
+        `INSERT INTO walbus.lane_problem VALUES ($1, $2, clock_timestamp())
+         ON CONFLICT (lane_name) DO UPDATE SET message = excluded.message, reported_at = excluded.reported_at`,
+        [lane, describe(error)],
+      ),
+    );
+  }
+}
+
+async function checkWalLevel(session: Session): Promise<void> {
+  const level = await session.value<string>('SHOW wal_level');
+  if (level === 'logical') return;
+  throw new WalbusError(
+    `the provider's wal_level is ${level}, and decoding needs logical`,
+    'Run ALTER SYSTEM SET wal_level = logical, then restart PostgreSQL.',
+  );
+}

@@ -1,0 +1,95 @@
+// Writes one table's rows as changes, from pgoutput's bytes straight to JSON's.
+import type { Relation, RowMessage, Tuple } from '@walbus/pgoutput';
+import type { JsonBytes } from '@walbus/records';
+
+export type RowOp = 'insert' | 'update' | 'delete';
+
+const [BOOLEAN, INT2, INT4] = [16, 21, 23];
+const bytes = (text: string): Buffer => Buffer.from(text);
+const [NULL, TRUE, FALSE] = [bytes('null'), bytes('true'), bytes('false')];
+const [N, KEY, ROW, OLD] = [bytes('{"n":'), bytes(',"key":{'), bytes(',"row":{'), bytes(',"old":{')];
+const [COMMA, CLOSE, DIGIT_ZERO, LETTER_T] = [0x2c, 0x7d, 0x30, 0x74];
+
+interface Field {
+  index: number;
+  name: string;
+  label: Buffer;
+  type: number;
+  /** An old row has it, and so can stand in for an unchanged value. */
+  identity: boolean;
+}
+
+function writeInteger(out: JsonBytes, value: number): void {
+  if (value >= 10) writeInteger(out, Math.floor(value / 10));
+  out.byte(DIGIT_ZERO + (value % 10));
+}
+
+export class Encoder {
+  private readonly heads: Record<RowOp, Buffer>;
+  private readonly row: Field[];
+  private readonly key: Field[];
+
+  /** `columns` and `key` are indexes into the relation's columns. */
+  constructor(
+    private readonly relation: Relation,
+    columns: number[],
+    key: number[],
+  ) {
+    const field = (index: number): Field => {
+      const column = relation.columns[index]!;
+      return { ...column, index, label: bytes(`${JSON.stringify(column.name)}:`) };
+    };
+    this.row = columns.map(field);
+    this.key = key.map(field);
+    const head = (op: RowOp): Buffer =>
+      bytes(`,${JSON.stringify({ op, schema: relation.schema, table: relation.table }).slice(1, -1)}`);
+    this.heads = { insert: head('insert'), update: head('update'), delete: head('delete') };
+  }
+
+  /** The columns whose values the log does not have. */
+  absent({ old, new: row }: RowMessage): string[] {
+    return this.row
+      .filter(({ index, identity }) => row!.isUnchanged(index) && !(old && identity))
+      .map(({ name }) => name);
+  }
+
+  /** `op` differs from the message's when a row enters or leaves a filter. `fetched` has what `absent` names, as JSON members. */
+  write(out: JsonBytes, n: number, by: number | undefined, op: RowOp, message: RowMessage, fetched?: string): void {
+    out.raw(N);
+    writeInteger(out, n);
+    out.raw(this.heads[op]);
+    if (by !== undefined) out.text(`,"by":${by}`);
+    if (op !== 'insert') {
+      this.writeFields(out, KEY, this.key, (message.old ?? message.new)!, undefined);
+      out.byte(CLOSE);
+    }
+    if (op !== 'delete') {
+      const written = this.writeFields(out, ROW, this.row, message.new!, message.old);
+      if (fetched) out.text(written > 0 ? `,${fetched}` : fetched);
+      out.byte(CLOSE);
+      if (written < this.row.length && !fetched) out.text(`,"unchanged":${JSON.stringify(this.absent(message))}`);
+    }
+    if (op !== 'insert' && this.relation.full && message.old) {
+      this.writeFields(out, OLD, this.row, message.old, undefined);
+      out.byte(CLOSE);
+    }
+    out.byte(CLOSE);
+  }
+
+  private writeFields(out: JsonBytes, opening: Buffer, fields: Field[], row: Tuple, old: Tuple | undefined): number {
+    let written = 0;
+    out.raw(opening);
+    for (const { index, label, type, identity } of fields) {
+      const source = !row.isUnchanged(index) ? row : identity ? old : undefined;
+      if (!source) continue;
+      if (written++ > 0) out.byte(COMMA);
+      out.raw(label);
+      const start = source.starts[index]!;
+      if (start < 0) out.raw(NULL);
+      else if (type === INT4 || type === INT2) out.raw(source.bytes, start, source.ends[index]);
+      else if (type === BOOLEAN) out.raw(source.bytes[start] === LETTER_T ? TRUE : FALSE);
+      else out.string(source.bytes, start, source.ends[index]!);
+    }
+    return written;
+  }
+}

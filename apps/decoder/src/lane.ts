@@ -1,0 +1,136 @@
+// Leads one lane. The slot is confirmed only up to a mark that every topic has acknowledged and the provider has
+// stored as the checkpoint, so whatever is lost here can be decoded again.
+import { PROVIDER_SETTINGS } from '@walbus/catalog';
+import { type ReplicationStream, type Session, connect } from '@walbus/postgres';
+import { Catalog, type CatalogEntry, type Checkpoint, LaneWriter, NO_LSN, formatLsn } from '@walbus/records';
+import { type Attempt, pause, together } from '@walbus/service';
+import { Assembler } from './assembler';
+import type { Context, Lane } from './context';
+import { LaneTopics } from './lane-topics';
+import { Publisher } from './publisher';
+import { Routes } from './routes';
+import { Signals } from './signals';
+import { readCheckpoint, storeCheckpoint, takeSlot } from './slot';
+
+const HEARTBEAT_MS = 1000;
+const CHECKPOINT_REST_MS = 200;
+/** The least time between marks: after a heartbeat, while commits wait for a subscriber, and in any case the most. */
+const MARK_MS = { heartbeat: 400, synchronous: 5, latest: 1500 };
+
+export async function leadLane(context: Context, lane: Lane, attempt: Attempt): Promise<void> {
+  const { settings, metrics, log } = context;
+  const options = { name: 'walbus decoder', settings: PROVIDER_SETTINGS, signal: attempt.signal };
+  const session = await connect(settings.database, options);
+  metrics.leader.set({ lane: lane.lane }, 0);
+  const stream = await takeSlot(context, lane, session, attempt);
+  const checkpoint = await readCheckpoint(session, lane);
+
+  const catalog = new Catalog();
+  const versions = 'SELECT entry FROM walbus.catalog_version WHERE version <= $1 ORDER BY version';
+  for (const { entry } of await session.rows<{ entry: CatalogEntry }>(versions, [checkpoint.catalog]))
+    catalog.add(entry);
+
+  const { node, instance, epoch } = lane;
+  const writer = new LaneWriter({ node, instance, lane: lane.lane, epoch }, checkpoint.lsn, settings.recordBytes);
+  // Questions about rows get a session of their own, so that a slow one does not hold up heartbeats.
+  const lookups = await connect(settings.database, options);
+  const topics = new LaneTopics(context, lane, writer, lookups, attempt.signal);
+  const routes = new Routes(lane.lane, catalog, lookups, context.alteredTables);
+  const signals = await Signals.load(session);
+  const publisher = new Publisher(node, writer, topics, routes, signals);
+  await topics.add(routes.sets, checkpoint.topics);
+
+  log.info(`leading lane ${lane.lane} from ${formatLsn(checkpoint.lsn)}`);
+  metrics.leader.set({ lane: lane.lane }, 1);
+  const assembler = new Assembler(settings.spoolDir, signals.ids);
+  const leader = new Leader(context, lane, stream, writer, topics, publisher, routes);
+  try {
+    await together(attempt.signal, [
+      (signal) => leader.decode(assembler, signal),
+      (signal) => leader.confirm(session, attempt, signal),
+      async (signal) => {
+        for (; !signal.aborted; await pause(HEARTBEAT_MS, signal))
+          await session.repeat('SELECT walbus.heartbeat()', []);
+      },
+    ]);
+  } finally {
+    assembler.close();
+    metrics.leader.set({ lane: lane.lane }, 0);
+  }
+}
+
+class Leader {
+  private markedAt = 0;
+  private markedLsn = NO_LSN;
+  private unconfirmed: { checkpoint: Checkpoint; through: string | undefined } | undefined;
+  private onMark: (() => void) | undefined;
+
+  constructor(
+    private readonly context: Context,
+    private readonly lane: Lane,
+    private readonly stream: ReplicationStream,
+    private readonly writer: LaneWriter,
+    private readonly topics: LaneTopics,
+    private readonly publisher: Publisher,
+    private readonly routes: Routes,
+  ) {}
+
+  async decode(assembler: Assembler, signal: AbortSignal): Promise<void> {
+    const { stream, writer, publisher } = this;
+    while (!signal.aborted) {
+      const block = await stream.read(Math.min(Math.max(this.markDueIn(), 0), 250));
+      for (const event of block ? assembler.read(block) : []) {
+        if (typeof event === 'bigint') writer.advance(event);
+        else await publisher.publish(event, signal);
+        if (writer.markOwed) this.mark();
+      }
+      if (this.markDueIn() <= 0) this.mark();
+      await this.topics.keepPace();
+    }
+  }
+
+  async confirm(session: Session, attempt: Attempt, signal: AbortSignal): Promise<void> {
+    const { lane, context } = this;
+    signal.addEventListener('abort', () => this.onMark?.());
+    for (let first: bigint | undefined; !signal.aborted; await pause(CHECKPOINT_REST_MS, signal)) {
+      if (!this.unconfirmed) await new Promise<void>((resolve) => (this.onMark = resolve));
+      if (!this.unconfirmed) return;
+      const { checkpoint, through } = this.unconfirmed;
+      this.unconfirmed = undefined;
+      await this.topics.flush();
+      await storeCheckpoint(session, lane, checkpoint);
+      this.stream.confirm(checkpoint.lsn);
+
+      for (const [set, { offset }] of Object.entries(checkpoint.topics)) context.metrics.sequence.set({ set }, offset);
+      if (through) context.metrics.committedThrough.set({ lane: lane.lane }, Date.parse(through) / 1000);
+      // A mark alone proves nothing: the next transaction may be the one that fails each time.
+      if (through || checkpoint.lsn > (first ??= checkpoint.lsn)) attempt.well();
+    }
+  }
+
+  private markDueIn(): number {
+    const { heartbeat } = this.publisher;
+    const waitedFor = this.writer.lsn > this.markedLsn && this.context.synchronousLanes.has(this.lane.lane);
+    const rest =
+      heartbeat === 'urgent' || waitedFor ? MARK_MS.synchronous : heartbeat ? MARK_MS.heartbeat : MARK_MS.latest;
+    return this.markedAt + rest - performance.now();
+  }
+
+  private mark(): void {
+    const { publisher, lane, context } = this;
+    const through = publisher.committedThrough;
+    const checkpoint = this.writer.mark(
+      this.routes.version,
+      through ? { [lane.node]: { committedThrough: through } } : {},
+    );
+    // Storing a checkpoint writes to the log, which asks for the next mark: that one must not be stored in turn.
+    if (publisher.heartbeat || performance.now() - this.markedAt >= MARK_MS.heartbeat || publisher.counts.changes > 0) {
+      this.unconfirmed = { checkpoint, through };
+      this.onMark?.();
+    }
+    [this.markedAt, this.markedLsn, publisher.heartbeat] = [performance.now(), checkpoint.lsn, undefined];
+    context.metrics.transactions.inc({ lane: lane.lane }, publisher.counts.transactions);
+    context.metrics.changes.inc({ lane: lane.lane }, publisher.counts.changes);
+    publisher.counts = { transactions: 0, changes: 0 };
+  }
+}

@@ -1,0 +1,54 @@
+// Copies what subscribers report into the provider, where wait_slot_confirm_lsn and people can see it.
+import { Bus, readReport } from '@walbus/bus';
+import type { LocalNode } from '@walbus/catalog';
+import { connect } from '@walbus/postgres';
+import { FIRST_OFFSET, statusTopic } from '@walbus/records';
+import { type Attempt, pause } from '@walbus/service';
+import type { Context } from './context';
+
+const WAIT_MS = 700;
+const REST_MS = 50;
+
+const STORE = `
+  WITH stored AS (
+    INSERT INTO walbus.subscriber_report AS r (node_name, subscription_name, report_offset, report)
+    SELECT report->>'node', report->>'subscription', "offset", report FROM jsonb_to_recordset($1) AS given ("offset" bigint, report jsonb)
+    ON CONFLICT (node_name, subscription_name) DO UPDATE
+    SET report_offset = excluded.report_offset, report = excluded.report, forgotten = false
+    WHERE excluded.report_offset > r.report_offset OR (excluded.report->>'time') > (r.report->>'time')
+  )
+  UPDATE walbus.report_mirror SET mirrored_through = greatest(mirrored_through, $2)`;
+
+export async function mirrorReports(context: Context, { node }: LocalNode, { signal, well }: Attempt): Promise<void> {
+  const { settings, synchronousLanes } = context;
+  const topic = statusTopic(node);
+  const bus = new Bus(settings.kafka, signal);
+  const session = await connect(settings.database, {
+    name: 'walbus decoder',
+    settings: { synchronous_commit: 'off' },
+    signal,
+  });
+  await bus.createTopics({ [topic]: { 'cleanup.policy': 'compact', 'segment.ms': '600000' } });
+
+  for (let from = FIRST_OFFSET; !signal.aborted;) {
+    const { rows } = await session.repeat<{ now: string; lanes: string[] }>(
+      'SELECT clock_timestamp()::text AS now, ARRAY(SELECT lane_name FROM walbus.subscribers WHERE synchronous) AS lanes',
+      [],
+    );
+    synchronousLanes.clear();
+    for (const lane of rows[0]!.lanes) synchronousLanes.add(lane);
+
+    const { end } = await bus.range(topic);
+    const latest = new Map<string, object>();
+    for await (const messages of bus.scan(topic, from, end)) {
+      for (const message of messages) {
+        const report = readReport(message);
+        if (report) latest.set(`${report.node} ${report.subscription}`, { offset: message.offset, report });
+      }
+    }
+    await session.repeat(STORE, [JSON.stringify([...latest.values()]), rows[0]!.now]);
+    well();
+    await bus.fetch(topic, (from = end), WAIT_MS, 1);
+    await pause(REST_MS, signal);
+  }
+}

@@ -1,0 +1,316 @@
+// Turns a committed transaction into changes on the topics of its sets. The numbers `n` depend on the log alone, so
+// that a replay gives each change the same one.
+import { WalbusError, explain, sqlState } from '@walbus/errors';
+import {
+  RowMessage,
+  contentKind,
+  formatTime,
+  frameEnd,
+  frameKind,
+  readRelation,
+  readTruncate,
+  relationIdOf,
+} from '@walbus/pgoutput';
+import { type CatalogEntry, type Change, JsonBytes, type LaneWriter, MAX_ROW_BYTES, tableLabel } from '@walbus/records';
+import type { Committed } from './assembler';
+import type { RowOp } from './encoder';
+import type { Held, Segment } from './held';
+import type { LaneTopics } from './lane-topics';
+import type { Route, Routes, Table } from './routes';
+import { NEW_PASSES, OLD_PASSES } from './row-filter';
+import type { Signal, Signals } from './signals';
+
+/** JSON's escapes can make text six times as long. */
+const SURELY_FITS = MAX_ROW_BYTES / 16;
+
+/** What must be known of a transaction before its first change. */
+interface Survey {
+  origin?: string;
+  local?: boolean;
+  ddl?: string[];
+  catalogs: CatalogEntry[];
+  /** It has signals that become changes, or that change where rows go. */
+  announces?: boolean;
+}
+
+const ORDINARY: Survey = { catalogs: [] };
+
+export class Publisher {
+  committedThrough: string | undefined;
+  /** Since the last mark. */
+  heartbeat: 'seen' | 'urgent' | undefined;
+  counts = { transactions: 0, changes: 0 };
+  private readonly message = new RowMessage();
+  private n = 0;
+  private by: number | undefined;
+  private streamed = false;
+  /** The transaction is kept off the stream. */
+  private silent = false;
+  private readonly recopied = new Set<Route>();
+
+  constructor(
+    private readonly node: string,
+    private readonly writer: LaneWriter,
+    private readonly topics: LaneTopics,
+    private readonly routes: Routes,
+    private readonly signals: Signals,
+  ) {}
+
+  async publish({ held, lsn, time, signalled }: Committed, signal: AbortSignal): Promise<void> {
+    const { writer, routes, topics } = this;
+    // A slot can be behind its checkpoint. Such a transaction is done with, but for the tables that it describes.
+    const done = lsn <= writer.lsn;
+    const survey = signalled && !done ? this.survey(held) : ORDINARY;
+    for (const entry of survey.catalogs) await topics.add(routes.setsIn(entry));
+
+    [this.n, this.by, this.streamed, this.silent] = [0, undefined, held.streamed, done || survey.local === true];
+    this.recopied.clear();
+    const before = this.counts.changes;
+    const mayCarry = (set: string): boolean =>
+      survey.announces ||
+      [...held.relations].some((id) => id === 0 || routes.setsOf(id).some(({ name }) => name === set));
+    if (!done)
+      writer.begin({
+        lsn,
+        xid: held.xid,
+        time: formatTime(time),
+        origin: survey.origin ?? this.node,
+        ddl: survey.ddl,
+        mayCarry,
+      });
+
+    let segments = 0;
+    for (const segment of held.read()) {
+      for (let at = segment.start; (at = this.publishReady(segment, at)) < segment.end;)
+        at = await this.publishSlowly(segment.block, at);
+      if (++segments === 1) continue;
+      // A large transaction must let timers and sockets have their turn.
+      await new Promise(setImmediate);
+      await topics.keepPace();
+      signal.throwIfAborted();
+    }
+    if (done) return;
+
+    writer.end();
+    if (this.counts.changes > before) this.counts.transactions++;
+    if (survey.catalogs.length === 0) return;
+    for (const set of writer.sets) if (!routes.sets.includes(set)) await topics.remove(set, routes.version);
+    writer.markOwed = true;
+  }
+
+  private survey(held: Held): Survey {
+    const survey: Survey = { catalogs: [] };
+    for (const { block, start, end } of held.read()) {
+      for (let frame = start; frame < end; frame = frameEnd(block, frame)) {
+        const kind = frameKind(block, frame) === 'data' && contentKind(block, frame);
+        if (kind === 'relation') this.signals.describe(readRelation(block, frame, held.streamed));
+        if (kind !== 'insert' && kind !== 'update') continue;
+        const signal = this.signals.read(relationIdOf(block, frame, held.streamed), block, frame, held.streamed);
+        if (!signal) continue;
+        if (signal.type === 'O') survey.origin = signal.origin ?? survey.origin;
+        else if (signal.type === 'L') survey.local = true;
+        else survey.announces = true;
+        if (signal.type === 'Q') survey.ddl = [...new Set([...(survey.ddl ?? []), ...signal.sets!])];
+        if (signal.type === 'catalog' && signal.entry.version > this.routes.version) survey.catalogs.push(signal.entry);
+      }
+    }
+    return survey;
+  }
+
+  /** Goes as far as it can without asking the provider, and says where it stopped. */
+  private publishReady({ block, end }: Segment, from: number): number {
+    const { streamed, routes, signals } = this;
+    for (let frame = from, next; frame < end; frame = next) {
+      next = frameEnd(block, frame);
+      const kind = frameKind(block, frame) === 'data' && contentKind(block, frame);
+      if (!kind || kind === 'ignored') continue;
+      if (kind === 'truncate') this.truncate(block, frame);
+      else if (kind === 'relation') {
+        const relation = readRelation(block, frame, streamed);
+        routes.describe(relation);
+        signals.describe(relation);
+      } else {
+        const id = relationIdOf(block, frame, streamed);
+        const table = routes.known(id);
+        if (!table && signals.ids.includes(id)) this.signal(signals.read(id, block, frame, streamed));
+        else if (this.silent) continue;
+        else if (!table || next - frame > SURELY_FITS || !this.publishPlain(table, kind, block, frame)) return frame;
+      }
+    }
+    return end;
+  }
+
+  /** A row that is wholly in or out of each filter. */
+  private publishPlain({ routes }: Table, kind: RowOp, block: Buffer, frame: number): boolean {
+    for (const { set, filter } of routes) {
+      if (!filter || !set[kind]) continue;
+      const verdict = filter.verdict(block, frame);
+      if (verdict === undefined || (kind === 'update' && verdict === NEW_PASSES)) return false;
+    }
+    this.message.read(block, frame, this.streamed);
+    for (const route of routes) {
+      const op = route.set[kind] && opAfterFilter(kind, route.filter?.verdict(block, frame));
+      if (op) this.writeRow(route, op, route.filter !== undefined);
+    }
+    this.n++;
+    return true;
+  }
+
+  private async publishSlowly(block: Buffer, frame: number): Promise<number> {
+    const { routes, streamed } = this;
+    const id = relationIdOf(block, frame, streamed);
+    const table = routes.known(id);
+    if (!table) return routes.load(id).then(() => frame);
+
+    const kind = contentKind(block, frame) as RowOp;
+    const message = this.message.read(block, frame, streamed);
+    const bytes = frameEnd(block, frame) - frame;
+    for (const route of table.routes) {
+      const { set, filter, encoder } = route;
+      if (!set[kind] || !this.writer.topicFor(set.name, true)) continue;
+      try {
+        if (filter && filter.verdict(block, frame) === undefined)
+          await filter.judge(routes.session, block, frame, streamed);
+      } catch (error) {
+        const cause = explain(error);
+        if (cause.transient || !(error instanceof WalbusError || sqlState(error))) throw error;
+        await this.giveUp(table, route, `its row filter fails: ${cause.message}`);
+        continue;
+      }
+      const op = opAfterFilter(kind, filter?.verdict(block, frame));
+      if (!op) continue;
+      const absent = op === 'insert' ? encoder.absent(message) : [];
+      const fetched =
+        absent.length > 0 ? await routes.fetch(table.relation, message, absent).catch(unlessTransient) : '';
+      if (fetched === undefined) this.recopy(table, route);
+      else if (
+        bytes > MAX_ROW_BYTES ||
+        (bytes + fetched.length > SURELY_FITS && this.measure(route, op, fetched) > MAX_ROW_BYTES)
+      ) {
+        await this.giveUp(
+          table,
+          route,
+          `a row of ${Math.ceil(bytes / 2 ** 20)} MiB is over the limit of 128 MiB for one change`,
+        );
+      } else this.writeRow(route, op, true, fetched);
+    }
+    this.n++;
+    return frame + bytes;
+  }
+
+  private measure({ encoder }: Route, op: RowOp, fetched: string): number {
+    const trial = new JsonBytes();
+    encoder.write(trial, this.n, this.by, op, this.message, fetched);
+    return trial.length;
+  }
+
+  /** The log cannot be mended. So the lane stops until someone takes the table out of the set. */
+  private async giveUp(table: Table, route: Route, cause: string): Promise<void> {
+    if (!(await this.routes.stands(table.relation, route))) return this.recopy(table, route);
+    throw new WalbusError(
+      `table ${tableLabel(table.relation)} cannot be published in set ${route.set.name}: ${cause}`,
+      'Remove the table from the set, so that the lane goes on. Then mend the cause and add it again with synchronize_data.',
+    );
+  }
+
+  private recopy({ relation: { schema, table } }: Table, route: Route): void {
+    if (!this.recopied.has(route))
+      this.write([route.set.name], { n: this.n, op: 'sync', schema, table, replace: true }, true);
+    this.recopied.add(route);
+  }
+
+  private writeRow({ set, encoder }: Route, op: RowOp, filtered: boolean, fetched?: string): void {
+    const topic = this.writer.topicFor(set.name, filtered);
+    if (!topic) return;
+    encoder.write(topic.beginChange(), this.n, this.by, op, this.message, fetched);
+    topic.endChange();
+    this.counts.changes++;
+  }
+
+  private write(sets: string[], change: Change, filtered = false): void {
+    for (const set of this.silent ? [] : this.writer.sets) {
+      const topic = sets.includes(set) && this.writer.topicFor(set, filtered);
+      if (!topic) continue;
+      topic.beginChange().text(JSON.stringify(change));
+      topic.endChange();
+      this.counts.changes++;
+    }
+  }
+
+  private truncating(id: number): string[] {
+    return this.routes.setsOf(id).flatMap((set) => (set.truncate ? [set.name] : []));
+  }
+
+  private truncate(block: Buffer, frame: number): void {
+    const { ids, restartIdentity } = readTruncate(block, frame, this.streamed);
+    for (const id of ids) {
+      const { schema, table } = this.routes.relation(id);
+      this.write(this.truncating(id), {
+        n: this.n++,
+        op: 'truncate',
+        schema,
+        table,
+        by: this.by,
+        ...(restartIdentity && { restartIdentity }),
+      });
+    }
+  }
+
+  private signal(signal: Signal | undefined): void {
+    const { n, by } = this;
+    switch (signal?.type) {
+      case 'catalog':
+        return this.routes.advance(signal.entry);
+      case 'H':
+        if (signal.time > (this.committedThrough ?? '')) this.committedThrough = signal.time;
+        this.heartbeat = signal.urgent ? 'urgent' : (this.heartbeat ?? 'seen');
+        return;
+      case 'E':
+        this.by = undefined;
+        return;
+      case 'Q': {
+        const { sql, role, standalone } = signal;
+        const sets = signal.sets!;
+        const others = this.writer.sets.filter((set) => !sets.includes(set));
+        this.write(sets, { n, op: 'ddl', sets, sql, role, ...(standalone && { standalone }) });
+        this.write(others, { n, op: 'barrier', sets });
+        this.by = n;
+        break;
+      }
+      case 'S':
+        this.write(signal.sets ?? [], {
+          n,
+          op: 'sequence',
+          schema: signal.schema,
+          name: signal.name,
+          value: signal.value,
+        });
+        break;
+      case 'A': {
+        const sets = signal.sets ?? this.routes.setsOf(signal.id).map(({ name }) => name);
+        this.write(sets, { n, op: 'sync', schema: signal.schema, table: signal.table, replace: signal.replace });
+        break;
+      }
+      case 'T': {
+        const { schema, table, where } = signal;
+        this.write(this.truncating(signal.id), { n, op: 'truncate_partition', schema, table, by, where });
+        break;
+      }
+      default:
+        return;
+    }
+    this.n++;
+  }
+}
+
+/** A row that enters a filter is inserted, and one that leaves it deleted. */
+export function opAfterFilter(kind: RowOp, verdict: number | undefined): RowOp | undefined {
+  if (verdict === undefined || verdict === (OLD_PASSES | NEW_PASSES)) return kind;
+  return verdict === NEW_PASSES ? 'insert' : verdict === OLD_PASSES ? 'delete' : undefined;
+}
+
+/** The table may have changed since, so that the question no longer fits it. */
+function unlessTransient(error: unknown): undefined {
+  if (explain(error).transient || !sqlState(error)) throw error;
+  return undefined;
+}

@@ -1,0 +1,7 @@
+/** A class only so that it can be injected. */
+export abstract class DecoderSettings {
+  abstract database: string;
+  abstract kafka: string[];
+  abstract recordBytes: number;
+  abstract spoolDir: string;
+}

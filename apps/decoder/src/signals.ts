@@ -1,0 +1,48 @@
+// What walbus's own functions say through the stream, as rows of tables that only they can write.
+import { type Relation, RowMessage } from '@walbus/pgoutput';
+import type { Session } from '@walbus/postgres';
+import type { CatalogEntry, TableName } from '@walbus/records';
+
+type OfTable = TableName & { id: number };
+
+export type Signal = { sets: string[] | null } & (
+  | { type: 'H'; time: string; urgent: boolean }
+  | { type: 'Q'; sql: string; role: string; standalone: boolean }
+  | { type: 'E' }
+  | { type: 'L' }
+  | { type: 'O'; origin: string | null }
+  | { type: 'S'; schema: string; name: string; value: string }
+  | ({ type: 'A'; replace: boolean } & OfTable)
+  | ({ type: 'T'; where: string } & OfTable)
+  | { type: 'catalog'; entry: CatalogEntry }
+);
+
+export class Signals {
+  private readonly relations = new Map<number, Relation>();
+  private readonly message = new RowMessage();
+
+  private constructor(readonly ids: number[]) {}
+
+  static async load(session: Session): Promise<Signals> {
+    const text = `SELECT '{walbus.queue,walbus.catalog_version,walbus.reader_progress}'::regclass[]::oid[]`;
+    return new Signals((await session.value<number[]>(text))!);
+  }
+
+  describe(relation: Relation): void {
+    if (this.ids.includes(relation.id)) this.relations.set(relation.id, relation);
+  }
+
+  read(id: number, block: Buffer, frame: number, streamed: boolean): Signal | undefined {
+    const relation = this.relations.get(id);
+    const row = relation && this.message.read(block, frame, streamed).new;
+    if (!row) return undefined;
+    const text = (name: string): string | null =>
+      row.text(relation.columns.findIndex((column) => column.name === name));
+    if (relation.table === 'reader_progress') return { type: 'O', sets: null, origin: text('origin') };
+    if (relation.table === 'catalog_version')
+      return { type: 'catalog', sets: null, entry: JSON.parse(text('entry')!) as CatalogEntry };
+    // Set names need no escapes, though PostgreSQL quotes one that reads "null".
+    const sets = text('replication_sets')?.match(/[\w-]+/g) ?? null;
+    return { ...(JSON.parse(text('message')!) as object), type: text('message_type'), sets } as Signal;
+  }
+}
