@@ -1,0 +1,21 @@
+-- On the provider: some relations, with their own parts (indexes, defaults, triggers, partitions, owned sequences) and
+-- all that those need (types, functions, schemas, extensions). Foreign keys are left out, or their targets would follow.
+WITH RECURSIVE needed (classid, objid, whole) AS (
+  SELECT 'pg_class'::regclass::oid, unnest($1::oid[]), true
+  UNION
+  SELECT next.* FROM needed, LATERAL (
+    SELECT d.refclassid, d.refobjid, d.refclassid <> 'pg_class'::regclass FROM pg_depend d
+    WHERE (d.classid, d.objid) = (needed.classid, needed.objid) AND d.refobjid >= 16384
+    UNION ALL
+    SELECT d.classid, d.objid, true FROM pg_depend d
+    WHERE (d.refclassid, d.refobjid) = (needed.classid, needed.objid)
+      AND (d.deptype = 'i' OR needed.whole AND d.deptype IN ('a', 'P', 'S'))
+      AND d.refclassid NOT IN ('pg_namespace'::regclass, 'pg_extension'::regclass)
+      AND d.classid <> 'pg_publication_rel'::regclass
+      AND NOT EXISTS (SELECT FROM pg_constraint c WHERE d.classid = 'pg_constraint'::regclass AND c.oid = d.objid AND contype = 'f')
+      AND NOT EXISTS (SELECT FROM pg_trigger t WHERE d.classid = 'pg_trigger'::regclass AND t.oid = d.objid
+                        AND (tgisinternal AND tgconstrrelid <> 0 OR tgname = 'walbus_truncate'))
+  ) next
+)
+SELECT DISTINCT classid, objid, type, object_names AS names, object_args AS arguments
+FROM needed, pg_identify_object_as_address(classid, objid, 0)

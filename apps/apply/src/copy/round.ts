@@ -1,0 +1,268 @@
+// Copies every table that waits for it, from one snapshot. The first round also gives the subscription its positions.
+import { Bus, positionAt } from '@walbus/bus';
+import { type WalbusError, explain } from '@walbus/errors';
+import type { Session } from '@walbus/postgres';
+import { type Lsn, type Position, type TableName, formatLsn, tableKey, tableLabel } from '@walbus/records';
+import { type Attempt, pause } from '@walbus/service';
+import { type Context, Superseded } from '../context';
+import { describeSets, latestMark, notDecoding } from '../prepare';
+import { Tables } from '../write/tables';
+import { replicaSession } from '../write/target';
+import { type Snapshot, takeSnapshot } from './snapshot';
+import { createStructure, dumpStructure } from './structure';
+import { type SourceTable, type TableCopy, copyRows } from './table-copy';
+
+const PATIENCE_MS = 5000;
+
+function subscribedTables(provider: Session, sets: string[]): Promise<SourceTable[]> {
+  return provider.rows<SourceTable>(
+    `SELECT relid AS id, nspname AS schema, t.relname AS table, lane, att_list AS columns, key, row_filter AS filter, relkind = 'p' AS partitioned
+     FROM walbus.subscribed_tables($1) t JOIN pg_class c ON c.oid = relid ORDER BY relpages DESC`,
+    [sets],
+  );
+}
+
+export async function copyRound(context: Context, session: Session, first: boolean, attempt: Attempt): Promise<void> {
+  const { signal } = attempt;
+  const { session: provider, node, instance } = await context.toProvider(signal);
+  if (first) {
+    const positions = await markPositions(context, provider, node, instance, signal);
+    return firstRound(context, session, provider, positions, attempt);
+  }
+
+  const { id, sets, dsn, structure } = context.subscription;
+  const listed = await subscribedTables(provider, sets);
+  const sequencesOnly = await session.transaction(() => queueRequested(context, session, listed));
+  await dropUnpublished(context, session, provider, listed);
+  const { ready, failure } = await screen(context, session, listed);
+  if (ready.length > 0 || sequencesOnly) {
+    await session.transaction(() => claim(id, session, ready, null));
+    context.restartReaders();
+    const snapshot = await takeSnapshot(dsn, signal);
+    await session.run(`UPDATE walbus.table_sync SET lsn = $2 WHERE sub_id = $1 AND status = 'd'`, [
+      id,
+      formatLsn(snapshot.lsn),
+    ]);
+    // DDL from before the snapshot must have run, and the second reader must never be ahead of the first.
+    await awaitReaders(context, session, provider, [...new Set(ready.map(({ lane }) => lane))], snapshot.lsn, attempt);
+    const tables = (await subscribedTables(snapshot.session, sets)).filter((table) =>
+      ready.some((each) => each.id === table.id),
+    );
+    if (structure) {
+      const writer = await replicaSession(context, signal);
+      const dump = await dumpStructure(context, snapshot, writer, tables, signal);
+      await writer.transaction(() => createStructure(id, writer, dump, true));
+    }
+    await copySequences(context, session, provider);
+    await copyClaimed(context, session, snapshot, tables, signal);
+  }
+  if (failure) throw failure;
+}
+
+/** Read before the snapshot is taken, so that the topics have all that it lacks. */
+async function markPositions(
+  context: Context,
+  provider: Session,
+  node: string,
+  instance: string,
+  signal: AbortSignal,
+): Promise<Map<string, Position>> {
+  const bus = new Bus(context.brokers, signal);
+  const positions = new Map<string, Position>();
+  for (const set of await describeSets(provider, context.subscription.sets)) {
+    const mark = await latestMark(bus, node, instance, set, signal);
+    positions.set(set.lane, {
+      epoch: set.epoch,
+      lsn: mark.lsn,
+      topics: { ...positions.get(set.lane)?.topics, [set.set]: positionAt(mark) },
+    });
+  }
+  return positions;
+}
+
+async function firstRound(
+  context: Context,
+  session: Session,
+  provider: Session,
+  positions: Map<string, Position>,
+  { signal }: Attempt,
+): Promise<void> {
+  const { id, revision, sets, dsn, structure } = context.subscription;
+  const withData = await session.value<boolean>(
+    'SELECT sub_copy_request IS NOT NULL FROM walbus.subscription WHERE sub_id = $1',
+    [id],
+  );
+  const snapshot = withData || structure ? await takeSnapshot(dsn, signal) : undefined;
+  const lsn = snapshot ? formatLsn(snapshot.lsn) : await provider.value<string>('SELECT pg_current_wal_lsn()');
+  const listed = snapshot ? await subscribedTables(snapshot.session, sets) : [];
+
+  const writer = await replicaSession(context, signal);
+  const dump = snapshot && structure ? await dumpStructure(context, snapshot, writer, listed, signal) : undefined;
+  const { ready, failure } = await writer.transaction(async () => {
+    const begin = `UPDATE walbus.subscription SET sub_stage = 'copying' WHERE sub_id = $1 AND sub_revision = $2 AND sub_stage = 'new'`;
+    if ((await writer.run(begin, [id, revision])).rowCount === 0) throw new Superseded();
+    if (dump) await createStructure(id, writer, dump, withData === true);
+    for (const [lane, position] of positions) {
+      const insert = `INSERT INTO walbus.reader_progress (sub_id, lane_name, reader, position) VALUES ($1, $2, 'main', $3)`;
+      await writer.run(insert, [id, lane, { ...position, lsn }]);
+    }
+    if (!snapshot || !withData) return { ready: [], failure: undefined };
+    await queueRequested(context, writer, listed);
+    const screened = await screen(context, writer, listed);
+    await claim(id, writer, screened.ready, snapshot.lsn);
+    await copySequences(context, writer, provider);
+    return screened;
+  });
+  if (snapshot) await copyClaimed(context, session, snapshot, ready, signal);
+  if (failure) throw failure;
+}
+
+/** Turns a request for many tables into one for each. Says whether there was one. */
+async function queueRequested(
+  { subscription: { id } }: Context,
+  session: Session,
+  listed: SourceTable[],
+): Promise<boolean> {
+  const request = await session.value<string | null>(
+    'SELECT sub_copy_request FROM walbus.subscription WHERE sub_id = $1 FOR NO KEY UPDATE',
+    [id],
+  );
+  if (!request) return false;
+  await session.run(
+    `SELECT walbus.queue_copy($1, schema, "table", $3 LIKE 'replace%') FROM json_to_recordset($2) AS listed (schema name, "table" name)
+     WHERE $3 <> 'sequences' AND NOT EXISTS (SELECT FROM walbus.table_sync WHERE (sub_id, nspname, relname) = ($1, schema, "table"))`,
+    [id, JSON.stringify(listed), request],
+  );
+  await session.run('UPDATE walbus.subscription SET sub_copy_request = NULL WHERE sub_id = $1', [id]);
+  return true;
+}
+
+function waitingTables(session: Session, id: number): Promise<TableName[]> {
+  return session.rows<TableName>(
+    `SELECT nspname AS schema, relname AS table FROM walbus.table_sync WHERE sub_id = $1 AND status IN ('i', 'd')`,
+    [id],
+  );
+}
+
+/** A request for a table that has been renamed since passes to its new name. One for a table that has left its sets ends. */
+async function dropUnpublished(
+  { subscription: { id }, log }: Context,
+  session: Session,
+  provider: Session,
+  listed: SourceTable[],
+): Promise<void> {
+  const published = new Set(listed.map(tableKey));
+  for (const table of (await waitingTables(session, id)).filter((each) => !published.has(tableKey(each)))) {
+    const former = await provider.value<string>(
+      `SELECT entries->>'id' FROM walbus.catalog_version, jsonb_array_elements(entry->'tables') entries
+       WHERE (entries->>'schema', entries->>'table') = ($1, $2) ORDER BY version DESC LIMIT 1`,
+      [table.schema, table.table],
+    );
+    const renamed = listed.find((each) => String(each.id) === former);
+    if (!renamed) log.warn(`table ${tableLabel(table)} is not copied: it is in none of the subscribed sets`);
+    await session.run(
+      `WITH gone AS (DELETE FROM walbus.table_sync WHERE (sub_id, nspname, relname) = ($1, $2, $3) RETURNING replace)
+       SELECT walbus.queue_copy($1, $4, $5, replace) FROM gone WHERE $4::name IS NOT NULL`,
+      [id, table.schema, table.table, renamed?.schema, renamed?.table],
+    );
+  }
+}
+
+/** A table that the subscriber cannot take holds up no other. */
+async function screen(
+  { subscription }: Context,
+  session: Session,
+  listed: SourceTable[],
+): Promise<{ ready: SourceTable[]; failure?: WalbusError }> {
+  const waiting = new Set((await waitingTables(session, subscription.id)).map(tableKey));
+  const wanted = listed.filter((table) => waiting.has(tableKey(table)));
+  const tables = new Tables(session);
+  await tables.refresh(wanted);
+  let failure: WalbusError | undefined;
+  const ready = wanted.filter((table) => {
+    try {
+      return (subscription.structure && !tables.find(table)) || tables.get(table).writable(table.columns);
+    } catch (error) {
+      failure ??= explain(error);
+      return false;
+    }
+  });
+  return { ready, failure };
+}
+
+/** Takes the tables from the main readers, and notes where those stand: the second readers begin there. */
+async function claim(id: number, session: Session, tables: SourceTable[], lsn: Lsn | null): Promise<void> {
+  await session.run(`UPDATE walbus.reader_progress SET revision = revision + 1, origin = NULL WHERE sub_id = $1`, [id]);
+  await session.run(`UPDATE walbus.table_sync SET status = 'i' WHERE sub_id = $1 AND status = 'd'`, [id]);
+  await session.run(
+    `UPDATE walbus.table_sync SET status = 'd', token = token + 1, lane_name = lane, lsn = $3, rows_copied = 0
+     FROM json_to_recordset($2) AS claimed (schema name, "table" name, lane text) WHERE (sub_id, nspname, relname) = ($1, schema, "table")`,
+    [id, JSON.stringify(tables), lsn === null ? null : formatLsn(lsn)],
+  );
+  await session.run(`DELETE FROM walbus.reader_progress WHERE sub_id = $1 AND reader = 'catchup'`, [id]);
+  await session.run(
+    `INSERT INTO walbus.reader_progress (sub_id, lane_name, reader, revision, position)
+     SELECT sub_id, lane_name, 'catchup', revision << 20, position FROM walbus.reader_progress WHERE sub_id = $1 AND lane_name = ANY ($2)`,
+    [id, tables.map(({ lane }) => lane)],
+  );
+}
+
+async function awaitReaders(
+  context: Context,
+  session: Session,
+  provider: Session,
+  lanes: string[],
+  lsn: Lsn,
+  { signal }: Attempt,
+): Promise<void> {
+  const { id, provider: node } = context.subscription;
+  await provider.run('SELECT walbus.heartbeat(true)');
+  const behind = `SELECT lane_name FROM walbus.reader_progress
+                  WHERE sub_id = $1 AND reader = 'main' AND lane_name = ANY ($2) AND (position->>'lsn')::pg_lsn < $3`;
+  for (
+    let lane, since = Date.now();
+    (lane = await session.value<string>(behind, [id, lanes, formatLsn(lsn)]));
+    await pause(30, signal)
+  ) {
+    if (Date.now() < since + PATIENCE_MS) continue;
+    since = Date.now();
+    const [stopped] = await provider.rows<{ error: string | null }>(
+      'SELECT last_error AS error FROM walbus.lanes LEFT JOIN pg_replication_slots USING (slot_name) WHERE lane_name = $1 AND active IS NOT TRUE',
+      [lane],
+    );
+    if (stopped) throw notDecoding(node, { lane, ...stopped });
+  }
+}
+
+async function copySequences({ subscription }: Context, session: Session, provider: Session): Promise<void> {
+  const values = await provider.value<string | null>(
+    `SELECT json_agg(json_build_object('schema', nspname, 'name', relname, 'value', walbus.advance_sequence(seqoid, true)::text))::text
+     FROM (SELECT DISTINCT set_seqoid AS seqoid FROM walbus.replication_set_seq JOIN walbus.replication_set USING (set_id)
+           JOIN pg_sequence ON seqrelid = set_seqoid WHERE set_name = ANY ($1)) tracked, walbus.name_of(seqoid)`,
+    [subscription.sets],
+  );
+  await session.run(
+    `SELECT walbus.apply_sequence(schema, name, value) FROM json_to_recordset($1) AS given (schema text, name text, value bigint)
+     WHERE to_regclass(format('%I.%I', schema, name)) IS NOT NULL`,
+    [values],
+  );
+}
+
+async function copyClaimed(
+  context: Context,
+  session: Session,
+  snapshot: Snapshot,
+  tables: SourceTable[],
+  signal: AbortSignal,
+): Promise<void> {
+  const claims = await session.rows<TableName & Omit<TableCopy, keyof SourceTable>>(
+    `SELECT nspname AS schema, relname AS table, token, replace, piece_xids AS "pieceXids" FROM walbus.table_sync
+     WHERE sub_id = $1 AND status = 'd' AND lsn = $2`,
+    [context.subscription.id, formatLsn(snapshot.lsn)],
+  );
+  const byKey = new Map(claims.map((each) => [tableKey(each), each]));
+  const copies = tables.flatMap((table) =>
+    byKey.has(tableKey(table)) ? [{ ...table, ...byKey.get(tableKey(table))! }] : [],
+  );
+  await copyRows(context, session, snapshot, copies, signal);
+}

@@ -1,0 +1,181 @@
+// synchronize_structure: pg_dump writes the definitions, and we pick those that the subscribed tables need and the
+// subscriber lacks. Indexes wait for the rows, and foreign keys for all tables.
+import { execFile } from 'node:child_process';
+import { mkdtemp, rm, writeFile } from 'node:fs/promises';
+import { tmpdir } from 'node:os';
+import { join } from 'node:path';
+import { promisify } from 'node:util';
+import { WalbusError, sqlState, within } from '@walbus/errors';
+import { type Session, forClientProgram, qualified } from '@walbus/postgres';
+import type { TableName } from '@walbus/records';
+import type { Context } from '../context';
+import { replicaSession } from '../write/target';
+import NEEDED_OBJECTS from './needed-objects.sql';
+import type { Snapshot } from './snapshot';
+
+const [UNDEFINED_TABLE, NO_SUCH_KEY, VIOLATED] = ['42P01', '42830', '23503'];
+
+export interface Structure {
+  tables: string;
+  indexes: string;
+  references: string[];
+}
+
+/**
+ * Picks lines from `pg_restore --list --verbose`. An entry with an OID is taken if it is wanted. One without, such as
+ * a comment or an attachment, is taken if it depends on something taken and on nothing that is left out.
+ */
+export function chooseEntries(listing: string, wanted: Set<string>, present: Set<string>): string {
+  const entries = [...listing.matchAll(/^(\d+); (\d+ \d+) .*\n(?:;\s+depends on:(.*)\n)?/gm)];
+  const objects = new Map(entries.map(([, id, object]) => [id!, object!]));
+  const chosen = entries.filter(([, , object, depends = '']) => {
+    if (object !== '0 0') return wanted.has(object!);
+    const needs = (depends.match(/\d+/g) ?? []).map((id) => objects.get(id) ?? '0 0');
+    return (
+      needs.some((each) => wanted.has(each)) &&
+      needs.every((each) => each === '0 0' || wanted.has(each) || present.has(each))
+    );
+  });
+  return chosen.map(([, id]) => `${id};\n`).join('');
+}
+
+async function program(name: string, args: string[], env: NodeJS.ProcessEnv, signal: AbortSignal): Promise<string> {
+  try {
+    return (await promisify(execFile)(name, args, { env, signal, maxBuffer: 1 << 28 })).stdout;
+  } catch (error) {
+    const { stderr, code } = error as { stderr?: string; code?: string };
+    const cause = code === 'ENOENT' ? 'was not found' : `failed: ${stderr?.trim().replace(/\s*\n/g, '; ')}`;
+    throw new WalbusError(
+      `${name} ${cause}`,
+      "synchronize_structure needs pg_dump and pg_restore on apply's PATH, no older than the provider.",
+    );
+  }
+}
+
+/** Without what only psql understands, or only a server as new as the program. */
+const forServer = (script: string): string =>
+  script.replace(/^(\\(un)?restrict \w+|SET transaction_timeout = 0;)$/gm, '');
+
+export async function dumpStructure(
+  { subscription }: Context,
+  snapshot: Snapshot,
+  subscriber: Session,
+  tables: (TableName & { id: number })[],
+  signal: AbortSignal,
+): Promise<Structure | undefined> {
+  const sequences = await snapshot.session.rows<TableName & { id: number }>(
+    `SELECT set_seqoid::oid AS id, nspname AS schema, relname AS table
+     FROM walbus.replication_set_seq JOIN walbus.replication_set USING (set_id), walbus.name_of(set_seqoid)
+     WHERE set_name = ANY ($1) AND relname IS NOT NULL`,
+    [subscription.sets],
+  );
+  const relations = [...tables, ...sequences];
+  const lacking = await subscriber.value<number[]>(
+    'SELECT ARRAY(SELECT id FROM unnest($1::oid[], $2::text[]) AS given (id, name) WHERE to_regclass(name) IS NULL)',
+    [relations.map(({ id }) => id), relations.map(qualified)],
+  );
+  if (lacking!.length === 0) return undefined;
+
+  const needed = await snapshot.session.rows(NEEDED_OBJECTS, [lacking]);
+  const objects = await subscriber.rows<{ object: string; present: boolean }>(
+    `SELECT classid || ' ' || objid AS object, walbus.object_exists(type, names, arguments) AS present
+     FROM json_to_recordset($1) AS needed (classid oid, objid oid, type text, names text[], arguments text[])`,
+    [JSON.stringify(needed)],
+  );
+  const those = (present: boolean): Set<string> =>
+    new Set(objects.filter((each) => each.present === present).map(({ object }) => object));
+  const references = await snapshot.session.value<string[]>(
+    `SELECT ARRAY(SELECT format('ALTER TABLE %s ADD CONSTRAINT %I %s', conrelid::regclass, conname, pg_get_constraintdef(oid))
+                  FROM pg_constraint WHERE contype = 'f' AND conparentid = 0 AND conrelid = ANY ($1))`,
+    [lacking],
+  );
+
+  const folder = await mkdtemp(join(tmpdir(), 'walbus-structure-'));
+  try {
+    const [archive, list] = [join(folder, 'archive'), join(folder, 'list')];
+    const { dbname, env } = forClientProgram(subscription.dsn);
+    const run = (name: string, ...args: string[]): Promise<string> => program(name, args, env, signal);
+    await run(
+      'pg_dump',
+      '-Fc',
+      '--schema-only',
+      '-w',
+      '-E',
+      'UTF8',
+      '-N',
+      'walbus',
+      `--snapshot=${snapshot.name}`,
+      '-f',
+      archive,
+      '-d',
+      dbname,
+    );
+    await writeFile(
+      list,
+      chooseEntries(await run('pg_restore', '--list', '--verbose', archive), those(false), those(true)),
+    );
+    const section = async (name: string): Promise<string> =>
+      forServer(
+        await run(
+          'pg_restore',
+          '--no-owner',
+          '--no-acl',
+          '--no-tablespaces',
+          `--section=${name}`,
+          '-L',
+          list,
+          '-f',
+          '-',
+          archive,
+        ),
+      );
+    return { tables: await section('pre-data'), indexes: await section('post-data'), references: references! };
+  } finally {
+    await rm(folder, { recursive: true, force: true });
+  }
+}
+
+/** Within a transaction, in a session that is not used for long: a dump changes its settings. */
+export async function createStructure(
+  id: number,
+  session: Session,
+  structure: Structure | undefined,
+  rowsFollow: boolean,
+): Promise<void> {
+  if (!structure) return;
+  const { tables, indexes, references } = structure;
+  await session
+    .run(rowsFollow ? tables : tables + indexes)
+    .catch((error) => Promise.reject(within('creating the structure', error)));
+  await session.run(
+    `INSERT INTO walbus.pending_structure (sub_id, stage, command)
+     SELECT $1::oid, 'indexes', $2 WHERE $3 UNION ALL SELECT $1, 'references', unnest($4::text[])`,
+    [id, indexes, rowsFollow, references],
+  );
+}
+
+export async function runPendingStructure(
+  context: Context,
+  stage: 'indexes' | 'references',
+  signal: AbortSignal,
+): Promise<void> {
+  const session = await replicaSession(context, signal);
+  const pending = 'SELECT id, command FROM walbus.pending_structure WHERE sub_id = $1 AND stage = $2 ORDER BY id';
+  for (const { id, command } of await session.rows<{ id: number; command: string }>(pending, [
+    context.subscription.id,
+    stage,
+  ])) {
+    const run = (text: string): Promise<unknown> =>
+      session.run(`DELETE FROM walbus.pending_structure WHERE id = ${id}; ${text}`);
+    try {
+      await run(command);
+    } catch (error) {
+      const state = sqlState(error) ?? '';
+      if (stage === 'indexes' || ![UNDEFINED_TABLE, NO_SUCH_KEY, VIOLATED].includes(state))
+        throw within(`creating the ${stage}`, error);
+      // Its target is not subscribed to, or a row filter leaves rows of it out.
+      context.log.warn(`${state === VIOLATED ? 'not validated' : 'left out'}: ${command}`);
+      await run(state === VIOLATED ? `${command} NOT VALID` : '');
+    }
+  }
+}

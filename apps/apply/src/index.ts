@@ -1,0 +1,14 @@
+import { LaneTransport } from '@walbus/bus';
+import { type ServiceOptions, serve } from '@walbus/service';
+import { Apply } from './apply';
+import { ApplySettings } from './context';
+import { StepsController } from './steps.controller';
+
+export function runApply(options: ApplySettings & ServiceOptions): Promise<void> {
+  const transport = new LaneTransport();
+  const providers = [
+    { provide: ApplySettings, useValue: options },
+    { provide: LaneTransport, useValue: transport },
+  ];
+  return serve({ name: 'apply', job: Apply, transport, controllers: [StepsController], providers }, options);
+}

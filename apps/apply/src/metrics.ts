@@ -1,0 +1,32 @@
+import { Counter, Gauge, type Registry } from 'prom-client';
+
+export type Metrics = ReturnType<typeof createMetrics>;
+
+export function createMetrics(registry: Registry) {
+  const define = <L extends string>(name: string, help: string, ...labelNames: L[]) => ({
+    name: `walbus_apply_${name}`,
+    help,
+    labelNames,
+    registers: [registry],
+  });
+  return {
+    leader: new Gauge(define('leader', 'Whether this process applies.')),
+    up: new Gauge(define('subscription_up', 'Whether an enabled subscription runs without an error.', 'subscription')),
+    transactions: new Counter(define('transactions_total', 'Provider transactions applied.', 'subscription', 'lane')),
+    changes: new Counter(
+      define('changes_total', 'Row changes written, by the path they took.', 'subscription', 'path'),
+    ),
+    sequence: new Gauge(define('sequence_number', 'Of the latest transaction applied.', 'subscription', 'lane')),
+    lag: new Gauge(
+      define('lag_seconds', 'The age of the latest provider time known to be applied.', 'subscription', 'lane'),
+    ),
+    conflicts: new Counter(
+      define('conflicts_total', 'Conflicts that were resolved.', 'subscription', 'type', 'resolution'),
+    ),
+    copiedRows: new Counter(define('copied_rows_total', 'Rows that table copies have read.', 'subscription')),
+    ignored: new Counter(
+      define('ignored_records_total', 'Records passed over by the rules for reading.', 'topic', 'reason'),
+    ),
+    errors: new Counter(define('errors_total', 'Failed attempts, other than passing ones.', 'subscription')),
+  };
+}

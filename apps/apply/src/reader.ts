@@ -1,0 +1,315 @@
+// Turns a lane's steps into transactions on the subscriber. Small provider transactions share one; a large one, or one
+// with more than rows in it, has its own. Either way a commit holds whole transactions, and the position after them.
+import { Bus } from '@walbus/bus';
+import { WalbusError, explain } from '@walbus/errors';
+import { type Lsn, type Sequence, type Slice, type Step, formatLsn, isRowChange, setTopic } from '@walbus/records';
+import { type Attempt, childOf, pause, together } from '@walbus/service';
+import { type Context, Superseded } from './context';
+import { Gate } from './gate';
+import { Party } from './party';
+import { type ReaderKind, StoredProgress, leadingSequence } from './progress';
+import { Skips } from './skips';
+import { concerns, writeSlice } from './write/commands';
+import { comparesTimes } from './write/conflicts';
+import { RowError } from './write/ordered';
+import { MissingTable } from './write/tables';
+import { Target } from './write/target';
+
+const OFFSET_COMMIT_MS = 5000;
+/** While the provider's commits wait for us, marks come hundreds of times a second. */
+const IDLE_STORE_MS = 500;
+
+/** After a failed batch: the transactions to apply one by one, so that all before the culprit get through. */
+export interface Isolation {
+  from?: Lsn;
+  to?: Lsn;
+}
+
+export class TransactionError extends WalbusError {
+  readonly sequences: Record<string, number>;
+
+  constructor(sequences: Sequence[], cause: WalbusError) {
+    const { set, offset } = leadingSequence(sequences);
+    super(
+      `transaction ${offset} of set ${set}: ${cause.message}`,
+      `${cause.hint} Or pass over it with walbus.skip_transaction().`,
+    );
+    this.sequences = Object.fromEntries(sequences.map((each) => [each.set, each.offset]));
+  }
+}
+
+/** A transaction that is applied on its own. */
+interface Alone {
+  party?: Party;
+  skip: Sequence | undefined;
+  /** Raised at its end, where its sequence number shows. */
+  failure?: WalbusError;
+}
+
+export class Reader {
+  done = false;
+  private batch: Slice[] = [];
+  private alone: Alone | undefined;
+  private storedLsn: Lsn;
+  private storedAt = 0;
+
+  private constructor(
+    private readonly context: Context,
+    private readonly lane: string,
+    private readonly target: Target,
+    readonly progress: StoredProgress,
+    private readonly gate: Gate,
+    private readonly skips: Skips,
+    private readonly isolation: Isolation,
+    private readonly attempt: Attempt,
+    /** Where a catch-up reader stops. */
+    private readonly limit: Lsn | undefined,
+  ) {
+    this.storedLsn = progress.lsn;
+    this.done = limit !== undefined && progress.lsn >= limit;
+  }
+
+  static async open(
+    context: Context,
+    lane: string,
+    isolation: Isolation,
+    attempt: Attempt,
+    limit?: Lsn,
+  ): Promise<Reader> {
+    const kind: ReaderKind = limit === undefined ? 'main' : 'catchup';
+    const target = await Target.open(context, attempt.signal);
+    // Progress first: whoever changes the tables' states afterwards also changes its revision.
+    const progress = await StoredProgress.load(target.session, context.subscription, lane, kind);
+    const gate = await Gate.load(target.session, context.subscription.id, lane, kind);
+    const skips = await Skips.load(context, target.session, attempt.signal);
+    return new Reader(context, lane, target, progress, gate, skips, isolation, attempt, limit);
+  }
+
+  async follow(signal: AbortSignal): Promise<void> {
+    const { context, progress } = this;
+    const { transport, metrics } = context.shared;
+    const onIgnored = (topic: string, reason: string): void => metrics.ignored.inc({ topic, reason });
+    const dissolve = (): void => this.alone?.party?.dissolve();
+    signal.addEventListener('abort', dissolve);
+    if (this.limit === undefined) context.rendezvous.passed(this.lane, progress.lsn);
+    try {
+      const options = {
+        brokers: context.brokers,
+        node: context.subscription.provider,
+        position: progress.position,
+        signal,
+        onIgnored,
+      };
+      await transport.follow(options, this, () => this.done);
+    } finally {
+      signal.removeEventListener('abort', dissolve);
+      dissolve();
+    }
+  }
+
+  async take(steps: Step[]): Promise<void> {
+    const { limit, progress } = this;
+    for (const step of steps) {
+      if (step.kind === 'passed') progress.add(step);
+      else if (step.kind === 'abort')
+        throw new WalbusError('a new decoder is sending a transaction again', 'Nothing needs doing.', true);
+      else if (limit !== undefined && step.lsn > limit) {
+        this.done = true;
+        break;
+      } else if (!this.joinBatch(step)) await this.applySlice(step);
+    }
+    if (this.alone) return;
+    await this.flush();
+    this.done ||= limit !== undefined && progress.lsn >= limit;
+  }
+
+  /** Leaves in the slice only what this reader applies, and adds it to the batch if it can go there at once. */
+  private joinBatch(slice: Slice): boolean {
+    const { node, forwardAll, sets, delayMs } = this.context.subscription;
+    const { origin, node: provider, ddl } = slice.transaction;
+    const wanted = origin === provider || (forwardAll && origin !== node);
+    slice.changes = wanted ? this.gate.filter(slice.changes, slice.lsn) : [];
+    if (ddl && (!wanted || this.limit !== undefined || !concerns(ddl, sets)))
+      slice.transaction = { ...slice.transaction, ddl: undefined };
+
+    if (!this.isSmall(slice)) return false;
+    if (slice.changes.length > 0 && (delayMs > 0 || origin !== (this.batch[0]?.transaction.origin ?? origin)))
+      return false;
+    this.addToBatch(slice);
+    return true;
+  }
+
+  private isSmall(slice: Slice): boolean {
+    const { from, to } = this.isolation;
+    if (!slice.first || !slice.sequences || slice.transaction.ddl) return false;
+    if (slice.changes.length === 0) return true;
+    if (
+      comparesTimes(this.context.subscription.policy) ||
+      (from !== undefined && slice.lsn >= from && slice.lsn <= to!)
+    )
+      return false;
+    return slice.changes.every(isRowChange) && !this.skips.find(slice);
+  }
+
+  private addToBatch(slice: Slice): void {
+    if (slice.changes.length > 0) this.batch.push(slice);
+    this.progress.add(slice);
+    this.progress.latest = slice;
+  }
+
+  private async applySlice(slice: Slice): Promise<void> {
+    if (slice.first) {
+      const small = this.isSmall(slice);
+      const due = Date.parse(slice.transaction.time) + this.context.subscription.delayMs + 1;
+      const early = this.context.subscription.delayMs > 0 && due > Date.now();
+      if (early || !small || slice.transaction.origin !== this.batch[0]?.transaction.origin) await this.flush();
+      if (early) this.attempt.well();
+      while (early && Date.now() < due) await this.rest(Math.min(due - Date.now(), 60_000));
+      if (small) return this.addToBatch(slice);
+      this.alone = { skip: this.skips.find(slice) };
+    }
+
+    const alone = this.alone!;
+    try {
+      if (!alone.failure) await this.writeAlone(alone, slice);
+    } catch (error) {
+      alone.party?.dissolve();
+      alone.failure = await this.explain(error);
+      if (alone.failure.transient) throw alone.failure;
+    }
+    if (!slice.sequences) return;
+    if (alone.failure) throw new TransactionError(slice.sequences, alone.failure);
+    this.alone = undefined;
+    this.committed(1);
+  }
+
+  private async writeAlone(alone: Alone, slice: Slice): Promise<void> {
+    const { progress, context } = this;
+    const party = (alone.party ??= await this.convene(slice));
+    const { target } = party;
+    if (slice.first) await party.turn(() => target.begin(progress));
+    const { skip } = alone;
+    if (skip) await party.turn(() => this.skips.keep(target.session, skip, slice));
+    else await writeSlice(context, party, this.lane, slice, this.attempt.signal);
+    if (!slice.sequences) return;
+
+    progress.add(slice);
+    progress.latest = slice;
+    await party.turn(async () => {
+      if (!slice.first) await target.conflicts.number(slice);
+      await progress.store(target.session, slice.transaction.origin);
+    });
+    await party.gather(() => target.commit(slice.lsn, slice.transaction.time));
+  }
+
+  private async convene({ transaction, lsn }: Slice): Promise<Party> {
+    if (!transaction.ddl) return new Party(this.target);
+    const { subscription, rendezvous } = this.context;
+    const { session } = this.target;
+    // A table that is copied from before this command must have caught up first, in its old shape.
+    const behind = `SELECT FROM walbus.table_sync WHERE sub_id = $1 AND status IN ('d', 'c', 'u') AND coalesce(lsn < $2, true) LIMIT 1`;
+    while ((await session.repeat(behind, [subscription.id, formatLsn(lsn)])).rowCount) await this.rest(50);
+    await this.progress.lock(session);
+    return rendezvous.meet(this.lane, Object.keys(subscription.lanes), lsn, this.target, this.attempt.signal);
+  }
+
+  private async flush(): Promise<void> {
+    const { target, progress, batch } = this;
+    const last = batch.at(-1);
+    if (last) {
+      this.batch = [];
+      try {
+        await target.begin(progress);
+        await target.writeRows(batch);
+        await progress.store(target.session, last.transaction.origin);
+        await target.commit(last.lsn, last.transaction.time);
+      } catch (error) {
+        throw await this.batchFailure(batch, error);
+      }
+    } else if (
+      progress.latest ||
+      (progress.lsn > this.storedLsn && !(this.context.synchronous && Date.now() < this.storedAt + IDLE_STORE_MS))
+    ) {
+      await progress.store(target.session, null);
+    } else return this.announce();
+    this.committed(batch.length);
+  }
+
+  private async batchFailure(batch: Slice[], error: unknown): Promise<WalbusError> {
+    const cause = await this.explain(error);
+    if (cause.transient) return cause;
+    if (batch.length === 1) return new TransactionError(batch[0]!.sequences!, cause);
+    const culprit = error instanceof RowError ? error.slice.lsn : undefined;
+    Object.assign(this.isolation, { from: culprit ?? batch[0]!.lsn, to: culprit ?? batch.at(-1)!.lsn });
+    return new WalbusError(cause.message, cause.hint, true);
+  }
+
+  /** With synchronize_structure, a table that is new to us is created and copied. */
+  private async explain(error: unknown): Promise<WalbusError> {
+    const { id, structure } = this.context.subscription;
+    const cause = error instanceof RowError ? error.reason : error;
+    if (!(cause instanceof MissingTable) || !structure || this.limit !== undefined) return explain(error);
+    const { session } = this.target;
+    await session.run('ROLLBACK');
+    const queue = `INSERT INTO walbus.table_sync (sub_id, nspname, relname, replace) VALUES ($1, $2, $3, false) ON CONFLICT DO NOTHING`;
+    return (await session.run(queue, [id, cause.table.schema, cause.table.table])).rowCount
+      ? new Superseded()
+      : explain(error);
+  }
+
+  private committed(transactions: number): void {
+    const { subscription, shared } = this.context;
+    shared.metrics.transactions.inc({ subscription: subscription.name, lane: this.lane }, transactions);
+    [this.storedLsn, this.storedAt] = [this.progress.lsn, Date.now()];
+    this.attempt.well();
+    this.announce();
+  }
+
+  private announce(): void {
+    const { context, lane, progress } = this;
+    if (this.limit !== undefined) return;
+    context.rendezvous.passed(lane, progress.lsn);
+    context.durable.set(lane, progress.lsn);
+    context.onDurable?.();
+  }
+
+  private async rest(ms: number): Promise<void> {
+    await pause(ms, this.attempt.signal);
+    this.attempt.signal.throwIfAborted();
+  }
+
+  /** For lag tools. A cluster that refuses it stops nothing. */
+  async commitOffsets(signal: AbortSignal): Promise<void> {
+    const { node, name, provider } = this.context.subscription;
+    const bus = new Bus(this.context.brokers, signal);
+    for (await pause(1000, signal); !signal.aborted; await pause(OFFSET_COMMIT_MS, signal)) {
+      const offsets = Object.entries(this.progress.position.topics).map(
+        ([set, { offset }]) => [setTopic(provider, set), offset] as const,
+      );
+      await bus
+        .commitOffsets(`walbus.apply.${node}.${name}`, Object.fromEntries(offsets))
+        .catch((error) => this.context.log.debug(`could not commit offsets: ${explain(error).message}`));
+    }
+  }
+}
+
+export async function followLane(
+  context: Context,
+  lane: string,
+  isolation: Isolation,
+  attempt: Attempt,
+): Promise<void> {
+  while (!attempt.signal.aborted) {
+    const scope = childOf(attempt.signal);
+    const { signal } = scope;
+    context.restarts.set(lane, () => scope.abort());
+    try {
+      const reader = await Reader.open(context, lane, isolation, { ...attempt, signal });
+      await together(signal, [(stop) => reader.follow(stop), (stop) => reader.commitOffsets(stop)]);
+    } catch (error) {
+      if (!signal.aborted) throw error;
+    } finally {
+      scope.abort();
+    }
+  }
+}

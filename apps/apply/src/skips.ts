@@ -1,0 +1,60 @@
+// Transactions that the user has asked to pass over. What they held is kept in walbus.skipped.
+import { Bus, firstRecord, isAny } from '@walbus/bus';
+import type { Session } from '@walbus/postgres';
+import {
+  type Lsn,
+  type Offset,
+  type Sequence,
+  type Slice,
+  formatLsn,
+  offsetBy,
+  parseLsn,
+  setTopic,
+} from '@walbus/records';
+import type { Context } from './context';
+
+export class Skips {
+  private constructor(
+    private readonly subscription: string,
+    private readonly requests: (Sequence & { lsn?: Lsn })[],
+  ) {}
+
+  /** A large transaction shows its sequence number only at its end, so each is looked up beforehand. */
+  static async load(context: Context, session: Session, signal: AbortSignal): Promise<Skips> {
+    const { id, name, provider } = context.subscription;
+    const requests = await session.rows<{ set: string; offset: Offset; lsn?: Lsn }>(
+      `SELECT DISTINCT set_name AS set, r.sequence_number::float8 AS offset FROM walbus.skip_request r JOIN walbus.reader_progress USING (sub_id)
+       WHERE sub_id = $1 AND r.sequence_number >= (position #>> ARRAY['topics', set_name, 'offset'])::bigint`,
+      [id],
+    );
+    const bus = new Bus(context.brokers, signal);
+    for (const request of requests) {
+      const topic = setTopic(provider, request.set);
+      if (request.offset >= (await bus.range(topic)).end) continue;
+      const record = await firstRecord(bus, topic, [request.offset, offsetBy(request.offset, 1)], isAny);
+      if (record?.kind === 'transaction' && record.last) request.lsn = parseLsn(record.lsn);
+      else
+        context.log.warn(
+          `nothing is skipped: ${request.offset} is not the sequence number of a transaction in set ${request.set}`,
+        );
+    }
+    bus.close();
+    return new Skips(name, requests);
+  }
+
+  find({ lsn, sequences }: Slice): Sequence | undefined {
+    if (this.requests.length === 0) return undefined;
+    return this.requests.find(
+      (request) =>
+        request.lsn === lsn || sequences?.some(({ set, offset }) => set === request.set && offset === request.offset),
+    );
+  }
+
+  async keep(session: Session, { set, offset }: Sequence, { transaction, lsn, changes }: Slice): Promise<void> {
+    await session.run(
+      `INSERT INTO walbus.skipped (subscription_name, replication_set, sequence_number, origin, remote_lsn, remote_commit_time, changes)
+       VALUES ($1, $2, $3, $4, $5, $6, $7)`,
+      [this.subscription, set, offset, transaction.origin, formatLsn(lsn), transaction.time, JSON.stringify(changes)],
+    );
+  }
+}

@@ -1,0 +1,168 @@
+// The changes that are not rows: truncates, sequence values, requests for a copy, and DDL.
+import { WalbusError, sqlState, within } from '@walbus/errors';
+import { type Session, identifier, literal, qualified } from '@walbus/postgres';
+import {
+  type Change,
+  type Ddl,
+  type SequenceValue,
+  type Slice,
+  type TableName,
+  isRowChange,
+  tableKey,
+} from '@walbus/records';
+import type { Context } from '../context';
+import type { Party } from '../party';
+import { type Target, replicaSession } from './target';
+
+const STILL_REFERENCED = '0A000';
+const [EXISTS_ALREADY, DOES_NOT_EXIST] = ['42P07', '42704'];
+
+export const concerns = (named: string[], subscribed: string[]): boolean =>
+  named.some((set) => subscribed.includes(set));
+
+/** Neighbouring rows stay together, and so do neighbouring truncates. */
+function runsOf(changes: Change[]): Change[][] {
+  const runs: Change[][] = [];
+  let kind = '';
+  for (const change of changes) {
+    const next = isRowChange(change) ? 'row' : change.op;
+    if (next !== kind || (next !== 'row' && next !== 'truncate')) runs.push([]);
+    runs.at(-1)!.push(change);
+    kind = next;
+  }
+  return runs;
+}
+
+export async function writeSlice(
+  context: Context,
+  party: Party,
+  lane: string,
+  slice: Slice,
+  signal: AbortSignal,
+): Promise<void> {
+  const { target } = party;
+  for (const run of runsOf(slice.changes)) {
+    const first = run[0]!;
+    if (first.op === 'ddl' || first.op === 'barrier') {
+      if (!slice.transaction.ddl || !concerns(first.sets, context.subscription.sets)) party.ran.delete(lane);
+      else {
+        await party.gather(
+          first.op === 'ddl'
+            ? async () => void (party.written = await runDdl(context, target, first, signal))
+            : undefined,
+        );
+        party.ran.add(lane);
+      }
+      continue;
+    }
+    // The command has run here too, so what it did itself must not be done again.
+    const repeated = (change: Change): boolean =>
+      'by' in change && change.by !== undefined && (!isRowChange(change) || party.written.has(tableKey(change)));
+    const changes = party.ran.has(lane) ? run.filter((change) => !repeated(change)) : run;
+    if (changes.length > 0) await party.turn(() => writeRun(context, target, { ...slice, changes }));
+  }
+}
+
+async function writeRun(context: Context, target: Target, slice: Slice): Promise<void> {
+  const { session, tables } = target;
+  const first = slice.changes[0]!;
+  if (isRowChange(first)) return target.writeRows([slice]);
+  if (first.op === 'truncate') return truncate(target, slice.changes as TableName[]);
+  if (first.op === 'sequence') return setSequence(context, session, first);
+  if (first.op === 'sync') {
+    await session.run('SELECT walbus.queue_copy($1, $2, $3, $4)', [
+      context.subscription.id,
+      first.schema,
+      first.table,
+      first.replace,
+    ]);
+  } else if (first.op === 'truncate_partition') {
+    await tables.refresh([first]);
+    await session.repeat(`DELETE FROM ${tables.get(first).only} WHERE ${first.where}`, []);
+  } else
+    throw new WalbusError(`it has a change of the unknown kind ${JSON.stringify(first.op)}`, 'Upgrade walbus here.');
+}
+
+/** Never with CASCADE: a table that only the subscriber has keeps its rows. */
+async function truncate({ session, tables }: Target, names: TableName[]): Promise<void> {
+  await tables.refresh(names);
+  const targets = names.map((name) => tables.get(name).only);
+  try {
+    await session.run(
+      `SET CONSTRAINTS ALL IMMEDIATE; SAVEPOINT truncating; TRUNCATE ${targets.join(', ')}; RELEASE truncating`,
+    );
+  } catch (error) {
+    if (sqlState(error) !== STILL_REFERENCED) throw error;
+    await session.run(
+      `ROLLBACK TO truncating; RELEASE truncating; ${targets.map((name) => `DELETE FROM ${name}`).join('; ')}`,
+    );
+  }
+}
+
+async function setSequence(
+  { subscription }: Context,
+  session: Session,
+  { schema, name, value }: SequenceValue,
+): Promise<void> {
+  if (
+    subscription.structure &&
+    (await session.value('SELECT to_regclass($1) IS NULL', [qualified({ schema, table: name })]))
+  ) {
+    const request = `UPDATE walbus.subscription SET sub_copy_request = coalesce(sub_copy_request, 'sequences') WHERE sub_id = $1`;
+    await session.run(request, [subscription.id]);
+  } else await session.repeat('SELECT walbus.apply_sequence($1, $2, $3)', [schema, name, value]);
+}
+
+/** Runs it as the role that ran it, passes it on to our own subscribers, and gives the tables that it wrote. */
+async function runDdl(context: Context, { session }: Target, ddl: Ddl, signal: AbortSignal): Promise<Set<string>> {
+  const { sql, role, sets, standalone = false } = ddl;
+  const counts = 'SELECT relid, nspname AS schema, relname AS table, total FROM walbus.rows_written()';
+  try {
+    if (standalone) await runStandalone(context, ddl, signal);
+    const onward = 'ARRAY(SELECT set_name::text FROM walbus.replication_set WHERE set_name = ANY ($2))';
+    await session.run(`SELECT walbus.begin_ddl($1, ${onward}, $3, $4)`, [sql, sets, role, standalone]);
+    const before = await session.rows<{ relid: number; total: string }>(counts);
+    if (!standalone) {
+      const kept = await session.value<string>(
+        `SELECT json_object_agg(name, setting)::text FROM pg_settings WHERE source = 'session' OR name = 'search_path'`,
+      );
+      // As a DO block, the text can neither end our transaction nor begin another.
+      await session.run(
+        `SET LOCAL ROLE ${identifier(role)}; SET LOCAL walbus.in_ddl = on; SET LOCAL enable_seqscan = on;
+         DO ${literal(`BEGIN EXECUTE ${literal(sql)}; END`)}; RESET ROLE`,
+      );
+      await session.run(
+        'SELECT set_config(key, value, false) FROM json_each_text($1) WHERE current_setting(key) <> value',
+        [kept],
+      );
+    }
+    const after = await session.rows<TableName & { relid: number; total: string }>(counts);
+    await session.run('SELECT walbus.end_ddl()');
+    return new Set(
+      after.filter(({ relid, total }) => total !== before.find((table) => table.relid === relid)?.total).map(tableKey),
+    );
+  } catch (error) {
+    throw within('its DDL failed', error, sqlState(error) && 'Change the subscriber so that the command can run.');
+  }
+}
+
+/** It commits by itself, so a crash can leave it done, or half done, with the position still before it. */
+async function runStandalone(context: Context, { sql, role }: Ddl, signal: AbortSignal): Promise<void> {
+  const session = await replicaSession(context, signal);
+  try {
+    await session.run(`SET ROLE ${identifier(role)}`);
+    await session.repeat(sql, []);
+  } catch (error) {
+    if (sqlState(error) === DOES_NOT_EXIST && /^\s*drop\s/i.test(sql)) return;
+    if (sqlState(error) !== EXISTS_ALREADY) throw error;
+    const unfinished = await session.value<string>(
+      `SELECT c.oid::regclass::text FROM pg_index JOIN pg_class c ON c.oid = indexrelid WHERE NOT indisvalid AND strpos($1, '"' || relname || '"') > 0`,
+      [(error as Error).message],
+    );
+    if (!unfinished) return;
+    await session.run(`DROP INDEX CONCURRENTLY ${unfinished}`);
+    await session.repeat(sql, []);
+  } finally {
+    session.close();
+  }
+}

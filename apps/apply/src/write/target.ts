@@ -1,0 +1,141 @@
+// A session that writes replicated changes on the subscriber.
+import { explain, sqlState, within } from '@walbus/errors';
+import type { Session } from '@walbus/postgres';
+import { type Lsn, type RowChange, type Slice, type TableName, tableKey } from '@walbus/records';
+import type { Context } from '../context';
+import type { StoredProgress } from '../progress';
+import { collapse } from './collapse';
+import { ConflictLog } from './conflicts';
+import { OrderedPath } from './ordered';
+import { Origin } from './origin';
+import { writeNet } from './set-based';
+import { Tables } from './tables';
+
+/** Below this, the savepoint costs more round trips than it saves. */
+const SET_BASED_FROM = 6;
+
+export async function replicaSession(
+  context: Context,
+  signal: AbortSignal,
+  settings: Record<string, string> = {},
+): Promise<Session> {
+  const session = await context.toSubscriber(signal, {
+    'walbus.replaying': 'on',
+    check_function_bodies: 'off',
+    ...settings,
+  });
+  await session.run('SET session_replication_role = replica').catch((error) => {
+    const remedy =
+      'Run GRANT SET ON PARAMETER session_replication_role TO that role. On PostgreSQL 14 it must be an administrator.';
+    throw within('apply cannot silence foreign keys and ordinary triggers', error, remedy);
+  });
+  return session;
+}
+
+export class Target {
+  readonly tables: Tables;
+  readonly conflicts: ConflictLog;
+  private readonly ordered: OrderedPath;
+  private begun = false;
+
+  private constructor(
+    private readonly context: Context,
+    readonly session: Session,
+    private readonly origin: Origin,
+  ) {
+    const { subscription, shared } = context;
+    this.tables = new Tables(session);
+    this.conflicts = new ConflictLog(session, subscription.name, shared.metrics);
+    this.ordered = new OrderedPath(session, subscription, this.tables, origin, this.conflicts);
+  }
+
+  static async open(context: Context, signal: AbortSignal): Promise<Target> {
+    // Rows are found by key. A plan made while a table was small must not go on scanning it.
+    const planning = { enable_seqscan: 'off', plan_cache_mode: 'force_generic_plan' };
+    const session = await replicaSession(context, signal, {
+      ...planning,
+      synchronous_commit: context.shared.settings.synchronousCommit,
+    });
+    return new Target(context, session, await Origin.open(session, context.subscription));
+  }
+
+  /** Several readers may join one transaction. */
+  async begin(progress: StoredProgress): Promise<void> {
+    await progress.lock(this.session, this.begun ? '' : 'BEGIN;');
+    this.begun = true;
+  }
+
+  async commit(lsn: Lsn, time: string): Promise<void> {
+    const flush = this.context.synchronous ? 'SET LOCAL synchronous_commit = local;' : '';
+    await this.session.run(flush + this.origin.commit(lsn, time));
+    this.begun = false;
+    this.conflicts.committed();
+  }
+
+  /** The slices hold nothing but rows. */
+  async writeRows(slices: Slice[]): Promise<void> {
+    const byTable = groupByTable(slices);
+    if (byTable.size === 0) return;
+    await this.tables.refresh([...byTable.values()].map((changes): TableName => changes[0]!));
+    const total = slices.reduce((sum, { changes }) => sum + changes.length, 0);
+    const done = total >= SET_BASED_FROM ? await this.trySetBased(byTable) : new Set<string>();
+
+    let ordered = 0;
+    for (const slice of done.size < byTable.size ? slices : []) {
+      for (const change of slice.changes as RowChange[]) {
+        if (done.has(tableKey(change))) continue;
+        await this.ordered.write(slice, change);
+        ordered++;
+      }
+    }
+    const { subscription, shared } = this.context;
+    shared.metrics.changes.inc({ subscription: subscription.name, path: 'ordered' }, ordered);
+    shared.metrics.changes.inc({ subscription: subscription.name, path: 'set_based' }, total - ordered);
+  }
+
+  /** Gives the tables that are done. With foreign keys silent, only a trigger could tell in which order tables are written. */
+  private async trySetBased(byTable: Map<string, RowChange[]>): Promise<Set<string>> {
+    const { session, tables } = this;
+    const done = new Set<string>();
+    if ([...byTable.values()].some(([first]) => tables.find(first!)?.triggers ?? true)) return done;
+    await session.run('SAVEPOINT set_based');
+    try {
+      for (const [key, changes] of byTable) {
+        const net = collapse(changes);
+        if (!net) continue;
+        if (!(await writeNet(session, tables.get(changes[0]!), net, this.origin.undisputed))) return await this.undo();
+        done.add(key);
+      }
+    } catch (error) {
+      if (explain(error).transient) throw error;
+      this.context.log.debug(`taking the ordered path after error ${sqlState(error) ?? explain(error).message}`);
+      return this.undo();
+    }
+    await session.run('RELEASE set_based');
+    return done;
+  }
+
+  private async undo(): Promise<Set<string>> {
+    await this.session.run('ROLLBACK TO set_based; RELEASE set_based');
+    return new Set();
+  }
+}
+
+function groupByTable(slices: Slice[]): Map<string, RowChange[]> {
+  // By schema, then by name: joining the two for each change would cost more than the rest.
+  const schemas = new Map<string, Map<string, RowChange[]>>();
+  const byTable = new Map<string, RowChange[]>();
+  for (const slice of slices) {
+    for (const change of slice.changes as RowChange[]) {
+      let tables = schemas.get(change.schema);
+      if (!tables) schemas.set(change.schema, (tables = new Map<string, RowChange[]>()));
+      let changes = tables.get(change.table);
+      if (!changes) {
+        tables.set(change.table, (changes = []));
+        byTable.set(tableKey(change), changes);
+      }
+      changes.push(change);
+    }
+  }
+  return byTable;
+}
