@@ -5,8 +5,20 @@ const [entry, outfile] =
   process.argv[2] === 'bench' ? ['test/bench/main.ts', 'tmp/bench.js'] : ['apps/cli/src/main.ts', 'dist/walbus.js'];
 
 const optionalInNest = [
-  '@nestjs/websockets', '@nestjs/websockets/*', '@nestjs/platform-express', '@fastify/static', '@fastify/view', '@fastify/multipart',
-  'class-validator', 'class-transformer', '@grpc/*', 'mqtt', 'nats', 'ioredis', 'amqplib', 'amqp-connection-manager',
+  '@nestjs/websockets',
+  '@nestjs/websockets/*',
+  '@nestjs/platform-express',
+  '@fastify/static',
+  '@fastify/view',
+  '@fastify/multipart',
+  'class-validator',
+  'class-transformer',
+  '@grpc/*',
+  'mqtt',
+  'nats',
+  'ioredis',
+  'amqplib',
+  'amqp-connection-manager',
 ];
 
 await build({

@@ -1,0 +1,16 @@
+/** Names and values are users' text: none of it may steer the terminal. */
+export const printable = (text: string): string =>
+  text.replace(/\p{Cc}/gu, (control) => `\\u${control.charCodeAt(0).toString(16).padStart(4, '0')}`);
+
+export function columns(header: string[], rows: (string | number | null)[][]): string {
+  const lines = [header, ...rows].map((row) => row.map((cell) => printable(String(cell ?? '-'))));
+  const widths = header.map((_, i) => Math.max(...lines.map((line) => line[i]!.length)));
+  return lines
+    .map((line) =>
+      line
+        .map((cell, i) => cell.padEnd(widths[i]!))
+        .join('  ')
+        .trimEnd(),
+    )
+    .join('\n');
+}

@@ -1,0 +1,28 @@
+import { install } from '@walbus/catalog';
+import { withSession } from '@walbus/postgres';
+import { RELEASE } from './release';
+
+export async function init({
+  database,
+  node,
+  json,
+}: {
+  database: string;
+  node?: string;
+  json?: boolean;
+}): Promise<void> {
+  const { from, to } = await withSession(database, { name: 'walbus init' }, (session) =>
+    install(session, RELEASE, node),
+  );
+  const done =
+    from === 0
+      ? 'Installed schema walbus'
+      : from === to
+        ? 'Schema walbus is up to date'
+        : `Upgraded schema walbus from version ${from}`;
+  console.log(
+    json
+      ? JSON.stringify({ from, to, node: node ?? null })
+      : `${done} (version ${to}).${node ? ` This database is node ${node}.` : ''}`,
+  );
+}

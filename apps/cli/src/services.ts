@@ -1,0 +1,3 @@
+// The one file that imports other apps. Each is loaded only when its command runs.
+export const decoder = () => import('../../decoder/src');
+export const apply = () => import('../../apply/src');

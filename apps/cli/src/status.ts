@@ -1,0 +1,121 @@
+import { localNode } from '@walbus/catalog';
+import { type Session, withSession } from '@walbus/postgres';
+import { columns, printable } from './columns';
+
+interface Lane {
+  lane: string;
+  status: 'publishing' | 'idle' | 'down';
+  slot: string;
+  sets: string[];
+  published_lsn: string | null;
+  retained_bytes: number | null;
+  last_error: string | null;
+}
+
+interface Subscriber {
+  node: string;
+  subscription: string;
+  lane: string;
+  applied_lsn: string;
+  reported_seconds_ago: number;
+  last_error: string | null;
+}
+
+interface Subscription {
+  subscription: string;
+  status: string;
+  provider: string | null;
+  sets: string[];
+  sequence_number: number | null;
+  lag_seconds: number | null;
+  tables_copying: number;
+  last_error: string | null;
+}
+
+/** A node that has never been decoded is only a subscriber, and its lane is idle. */
+const LANES = `
+  SELECT lane_name AS lane, slot_name AS slot, replication_sets AS sets, published_lsn,
+         CASE WHEN last_error IS NULL AND active THEN 'publishing' WHEN last_error IS NULL AND NOT used THEN 'idle' ELSE 'down' END AS status,
+         (pg_current_wal_lsn() - restart_lsn)::float8 AS retained_bytes,
+         coalesce(last_error, CASE WHEN used AND active IS NOT TRUE THEN 'no decoder is running. Start "walbus decoder".' END) AS last_error
+  FROM walbus.lanes LEFT JOIN pg_replication_slots USING (slot_name),
+       LATERAL (SELECT published_lsn IS NOT NULL OR EXISTS (SELECT FROM walbus.published_table)) u (used)
+  ORDER BY 1`;
+
+const SUBSCRIBERS = `
+  SELECT node_name AS node, subscription_name AS subscription, lane_name AS lane, applied_lsn, last_error,
+         extract(epoch FROM clock_timestamp() - reported_at)::float8 AS reported_seconds_ago
+  FROM walbus.subscribers ORDER BY 1, 2, 3`;
+
+const SUBSCRIPTIONS = `
+  SELECT subscription_name AS subscription, status, provider_node AS provider, replication_sets AS sets, sequence_number::float8,
+         extract(epoch FROM lag)::float8 AS lag_seconds, last_error,
+         (SELECT count(*)::int FROM walbus.table_sync t JOIN walbus.subscription USING (sub_id)
+          WHERE sub_name = subscription_name AND t.status <> 'r') AS tables_copying
+  FROM walbus.show_subscription_status()`;
+
+async function readStatus(session: Session) {
+  return {
+    node: (await localNode(session)).node,
+    lanes: await session.rows<Lane>(LANES),
+    subscribers: await session.rows<Subscriber>(SUBSCRIBERS),
+    subscriptions: await session.rows<Subscription>(SUBSCRIPTIONS),
+  };
+}
+
+const seconds = (value: number | null): string | null => (value === null ? null : `${value.toFixed(1)} s`);
+const megabytes = (bytes: number | null): string | null => (bytes === null ? null : `${(bytes / 1e6).toFixed(1)} MB`);
+
+export async function status({ database, json }: { database: string; json?: boolean }): Promise<void> {
+  const found = await withSession(database, { name: 'walbus status' }, readStatus);
+  const { node, subscribers, subscriptions } = found;
+  if ([...found.lanes, ...subscriptions].some((each) => each.status === 'down')) process.exitCode = 1;
+  if (json) return console.log(JSON.stringify(found));
+
+  const lanes = found.lanes.filter((lane) => lane.status !== 'idle');
+  const errors = [
+    ...lanes.map((each) => each.last_error && `Lane ${each.lane}: ${each.last_error}`),
+    ...subscribers.map((each) => each.last_error && `Subscriber ${each.node}: ${each.last_error}`),
+    ...subscriptions.map((each) => each.last_error && `Subscription ${each.subscription}: ${each.last_error}`),
+  ];
+  const sections = [
+    `Node ${node}${lanes.length + subscriptions.length === 0 ? ' publishes no table and has no subscription.' : ''}`,
+    lanes.length > 0 &&
+      columns(
+        ['LANE', 'STATUS', 'PUBLISHED', 'LOG RETAINED', 'SETS'],
+        lanes.map((each) => [
+          each.lane,
+          each.status,
+          each.published_lsn,
+          megabytes(each.retained_bytes),
+          each.sets.join(','),
+        ]),
+      ),
+    subscribers.length > 0 &&
+      columns(
+        ['SUBSCRIBER', 'SUBSCRIPTION', 'LANE', 'APPLIED', 'LAST HEARD'],
+        subscribers.map((each) => [
+          each.node,
+          each.subscription,
+          each.lane,
+          each.applied_lsn,
+          `${seconds(each.reported_seconds_ago)} ago`,
+        ]),
+      ),
+    subscriptions.length > 0 &&
+      columns(
+        ['SUBSCRIPTION', 'STATUS', 'PROVIDER', 'SEQUENCE', 'LAG', 'COPYING', 'SETS'],
+        subscriptions.map((each) => [
+          each.subscription,
+          each.status,
+          each.provider,
+          each.sequence_number,
+          seconds(each.lag_seconds),
+          each.tables_copying,
+          each.sets.join(','),
+        ]),
+      ),
+    ...errors.map((error) => error && printable(error)),
+  ];
+  console.log(sections.filter(Boolean).join('\n\n'));
+}

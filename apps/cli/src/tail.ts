@@ -1,0 +1,81 @@
+import { once } from 'node:events';
+import { Bus, Feed, type Start, startingPosition } from '@walbus/bus';
+import { type Change, Progress, type Row, type Slice, formatLsn, setTopic, tableLabel } from '@walbus/records';
+import { printable } from './columns';
+
+interface Options {
+  kafka: string[];
+  node: string;
+  set: string[];
+  from: Start;
+  limit?: number;
+  follow: boolean;
+  json?: boolean;
+}
+
+const values = (row: Row): string =>
+  Object.entries(row)
+    .map(([name, value]) => `${name}=${JSON.stringify(value)}`)
+    .join(' ');
+
+function changeText(change: Change): string {
+  switch (change.op) {
+    case 'insert':
+      return `${tableLabel(change)}  ${values(change.row)}`;
+    case 'update':
+      return `${tableLabel(change)}  ${values(change.old ?? change.key)} -> ${values(change.row)}`;
+    case 'delete':
+      return `${tableLabel(change)}  ${values(change.old ?? change.key)}`;
+    case 'truncate_partition':
+      return `${tableLabel(change)}  where ${change.where}`;
+    case 'sequence':
+      return `${change.schema}.${change.name}  ${change.value}`;
+    case 'ddl':
+      return change.sql.replace(/\s+/g, ' ');
+    case 'barrier':
+      return `for DDL in ${change.sets.join(', ')}`;
+    default:
+      return tableLabel(change);
+  }
+}
+
+function forPeople({ transaction: { time, origin, xid }, lsn, changes, first, sequences }: Slice): string {
+  const numbers = sequences?.map(({ set, offset }) => `${set} #${offset}`).join(', ');
+  const lines = changes.map((change) => `  ${change.op.padEnd(6)} ${printable(changeText(change))}`);
+  if (first) lines.unshift(`${numbers ?? 'in parts'}  ${time}  origin ${origin}  xid ${xid}  lsn ${formatLsn(lsn)}`);
+  else if (numbers) lines.push(`  ends as ${numbers}`);
+  return lines.map((line) => `${line}\n`).join('');
+}
+
+/** One line for a transaction; several for one that is large, of which only the last has `seq`. */
+function asJson({ transaction: { node, origin, epoch, xid, time }, lsn, changes, first, sequences }: Slice): string {
+  const numbers = sequences && {
+    seq: sequences[0]!.offset,
+    sequences: Object.fromEntries(sequences.map(({ set, offset }) => [set, offset])),
+  };
+  return `${JSON.stringify({ ...numbers, kind: 'transaction', node, origin, epoch, xid, lsn: formatLsn(lsn), time, first, last: !!sequences, changes })}\n`;
+}
+
+export async function tail({ kafka, node, set: sets, from, limit = Infinity, follow, json }: Options): Promise<void> {
+  const { signal } = new AbortController();
+  const bus = new Bus(kafka);
+  const position = await startingPosition(bus, node, sets, from);
+  const ends = await Promise.all(sets.map(async (set) => (await bus.range(setTopic(node, set))).end));
+  const progress = new Progress(position);
+  const atEnd = (): boolean => sets.every((set, i) => progress.position.topics[set]!.offset >= ends[i]!);
+
+  const feed = new Feed({ brokers: kafka, node, position, signal });
+  let early = from.at === 'time';
+  while (limit > 0 && (follow || !atEnd())) {
+    let text = '';
+    for (const step of await feed.next()) {
+      progress.add(step);
+      if (step.kind === 'abort' && !early)
+        text += json ? '{"kind":"abort"}\n' : '  cut short here: it comes again, whole\n';
+      if (step.kind !== 'slice' || (early &&= from.at === 'time' && step.transaction.time < from.time)) continue;
+      text += json ? asJson(step) : forPeople(step);
+      if (step.sequences && --limit === 0) break;
+    }
+    if (!process.stdout.write(text)) await once(process.stdout, 'drain');
+  }
+}

@@ -1,0 +1,69 @@
+// Reads what people type after a flag.
+import type { Start } from '@walbus/bus';
+import { NAME, type Offset } from '@walbus/records';
+import { InvalidArgumentError } from 'commander';
+import { z } from 'zod';
+
+function reader<T>(schema: z.ZodType<T, string>, expected: string): (text: string) => T {
+  return (text) => {
+    const result = schema.safeParse(text.trim());
+    if (!result.success) throw new InvalidArgumentError(`Give ${expected}.`);
+    return result.data;
+  };
+}
+
+const whole = (min: number, max: number) =>
+  z.string().regex(/^\d+$/).transform(Number).pipe(z.number().min(min).max(max));
+
+const listOf = (item: RegExp) =>
+  z
+    .string()
+    .transform((text) => [...new Set(text.split(/[\s,]+/).filter(Boolean))])
+    .pipe(z.array(z.string().regex(item)).min(1));
+
+export const name = reader(z.string().regex(NAME), 'a name of letters, digits, "_" and "-"');
+export const names = reader(listOf(NAME), 'names of letters, digits, "_" and "-", with commas between them');
+export const brokers = reader(listOf(/^[^/@]+:\d{1,5}$/), 'host:port, or several with commas between them');
+export const port = reader(whole(0, 65535), 'a port from 0 to 65535');
+export const count = reader(whole(1, Number.MAX_SAFE_INTEGER), 'a whole number from 1');
+export const recordBytes = reader(whole(1000, 64_000_000), 'a number of bytes from 1000 to 64000000');
+
+const UNIT_MS: Record<string, number> = { ms: 1, s: 1000, m: 60_000, min: 60_000, h: 3_600_000, d: 86_400_000 };
+
+function readDuration(text: string): number | undefined {
+  const [, amount, unit = 's'] = /^(\d+(?:\.\d+)?)\s*(ms|s|min|m|h|d)?$/i.exec(text.trim()) ?? [];
+  return amount === undefined ? undefined : Number(amount) * UNIT_MS[unit.toLowerCase()]!;
+}
+
+/** In milliseconds. */
+export function duration(text: string): number {
+  const ms = readDuration(text);
+  if (ms === undefined) throw new InvalidArgumentError('Give a number with ms, s, m, h or d, such as 20s.');
+  return ms;
+}
+
+/** ISO 8601, or what psql prints. Gives the form that records have, which compares as text. */
+export function time(text: string): string {
+  const parts = /^(\d{4}-\d\d-\d\d)[T ](\d\d:\d\d)(:\d\d)?(?:[.,](\d+))? ?(?:(Z|UTC)|([+-]\d\d):?(\d\d)?)?$/i.exec(
+    text.trim(),
+  );
+  const [, day = '', minute, second = ':00', fraction = '', utc, hours, minutes = '00'] = parts ?? [];
+  if (parts && !utc && !hours)
+    throw new InvalidArgumentError('Without a time zone it is ambiguous. Add Z or an offset such as +01:00.');
+  const instant = new Date(`${day}T${minute}${second}${utc ? 'Z' : `${hours}:${minutes}`}`);
+  if (!z.iso.date().safeParse(day).success || Number.isNaN(instant.getTime())) {
+    throw new InvalidArgumentError('Give a time such as 2026-01-02T03:04:05Z.');
+  }
+  return `${instant.toISOString().slice(0, -4)}${fraction.padEnd(6, '0').slice(0, 6)}Z`;
+}
+
+export function start(given: string): Start {
+  const text = given.trim().toLowerCase();
+  if (text === 'start' || text === 'now') return { at: text };
+  if (/^\d+$/.test(text)) return { at: 'sequence', offset: Number(text) as Offset };
+  const ago = readDuration(text.replace(/^-| ago$/g, ''));
+  if (ago === undefined && !/^\d{4}-/.test(text)) {
+    throw new InvalidArgumentError('Give "start", "now", a sequence number, a time, or an age such as 10m.');
+  }
+  return { at: 'time', time: time(ago === undefined ? given : new Date(Date.now() - ago).toISOString()) };
+}

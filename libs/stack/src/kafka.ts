@@ -1,0 +1,111 @@
+import { randomBytes } from 'node:crypto';
+import { existsSync, mkdirSync, mkdtempSync, renameSync, rmSync, writeFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { Bus } from '@walbus/bus';
+import { Child, freePort, scratchFolder } from './child';
+import { CACHE, java, maven } from './programs';
+
+const VERSION = '4.1.2';
+
+async function kafkaJars(): Promise<string> {
+  const jars = join(CACHE, `kafka-${VERSION}`);
+  if (existsSync(jars)) return jars;
+  const mvn = await maven();
+  console.error(`Fetching Kafka ${VERSION} with Maven into ${jars}`);
+  mkdirSync(CACHE, { recursive: true });
+  const work = mkdtempSync(`${jars}-`);
+  const dependencies = ['kafka_2.13', 'kafka-tools'].map(
+    (name) =>
+      `<dependency><groupId>org.apache.kafka</groupId><artifactId>${name}</artifactId><version>${VERSION}</version></dependency>`,
+  );
+  writeFileSync(
+    join(work, 'pom.xml'),
+    `<project><modelVersion>4.0.0</modelVersion><groupId>walbus</groupId><artifactId>kafka</artifactId><version>1</version>
+     <dependencies>${dependencies.join('')}</dependencies></project>`,
+  );
+  try {
+    // Maven finds Java on PATH, where one that we installed is not.
+    const env = { ...process.env, PATH: `${join(await java(), '..')}:${process.env.PATH}` };
+    await new Child(mvn, ['-B', '-q', 'dependency:copy-dependencies', '-DoutputDirectory=jars'], {
+      cwd: work,
+      env,
+    }).finished();
+    if (!existsSync(jars)) renameSync(join(work, 'jars'), jars);
+  } finally {
+    rmSync(work, { recursive: true, force: true });
+  }
+  return jars;
+}
+
+/** Runs a class from Kafka's jars. */
+export async function kafkaProgram(main: string, args: string[], jvm = ['-XX:TieredStopAtLevel=1']): Promise<Child> {
+  return new Child(await java(), [
+    '-Xmx512m',
+    '-XX:+UseSerialGC',
+    ...jvm,
+    '-cp',
+    join(await kafkaJars(), '*'),
+    main,
+    ...args,
+  ]);
+}
+
+/** A throwaway broker on loopback. */
+export class Kafka {
+  private broker!: Child;
+
+  private constructor(
+    private readonly folder: string,
+    readonly address: string,
+  ) {}
+
+  static async start(): Promise<Kafka> {
+    const kafka = new Kafka(scratchFolder(), `127.0.0.1:${await freePort()}`);
+    const controller = `127.0.0.1:${await freePort()}`;
+    const settings = [
+      'process.roles=broker,controller',
+      'node.id=1',
+      `controller.quorum.voters=1@${controller}`,
+      `listeners=PLAINTEXT://${kafka.address},CONTROLLER://${controller}`,
+      'controller.listener.names=CONTROLLER',
+      `log.dirs=${join(kafka.folder, 'data')}`,
+      'auto.create.topics.enable=false',
+      'offsets.topic.replication.factor=1',
+      'offsets.topic.num.partitions=1',
+      'group.initial.rebalance.delay.ms=0',
+      'log.cleaner.dedupe.buffer.size=8388608',
+      'log.index.size.max.bytes=1048576',
+      'broker.session.timeout.ms=6000',
+    ];
+    writeFileSync(kafka.settings, settings.join('\n'));
+    const format = ['format', `--cluster-id=${randomBytes(16).toString('base64url')}`, '--config', kafka.settings];
+    await (await kafkaProgram('kafka.tools.StorageTool', format)).finished();
+    await kafka.resume();
+    return kafka;
+  }
+
+  get pid(): number {
+    return this.broker.pid;
+  }
+
+  async halt(): Promise<void> {
+    await this.broker.stop('SIGTERM');
+  }
+
+  async resume(): Promise<void> {
+    this.broker = await kafkaProgram('kafka.Kafka', [this.settings]);
+    await this.broker.started(async () => {
+      const bus = new Bus([this.address]);
+      return bus.topics().finally(() => bus.close());
+    });
+  }
+
+  async stop(): Promise<void> {
+    await this.broker.stop();
+    rmSync(this.folder, { recursive: true, force: true });
+  }
+
+  private get settings(): string {
+    return join(this.folder, 'server.properties');
+  }
+}
