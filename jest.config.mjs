@@ -15,6 +15,8 @@ export default {
     ],
     '\\.sql$': '<rootDir>/tools/jest-sql.mjs',
   },
+  globalSetup: '<rootDir>/tmp/global-setup.js',
+  globalTeardown: '<rootDir>/tools/jest-teardown.mjs',
   reporters: ['default', '<rootDir>/tools/jest-totals.mjs'],
   // End-to-end tests mostly wait for servers, so three files share two cores well.
   maxWorkers: 3,

@@ -1,8 +1,11 @@
-// Bundles the bin, or with "bench" the benchmark. esbuild emits no decorator metadata: injection names its tokens.
+// Bundles the bin, the benchmark or the tests' set-up. esbuild emits no decorator metadata: injection names its tokens.
 import { build } from 'esbuild';
 
-const [entry, outfile] =
-  process.argv[2] === 'bench' ? ['test/bench/main.ts', 'tmp/bench.js'] : ['apps/cli/src/main.ts', 'dist/walbus.js'];
+const [entry, outfile] = {
+  bin: ['apps/cli/src/main.ts', 'dist/walbus.js'],
+  bench: ['test/bench/main.ts', 'tmp/bench.js'],
+  tests: ['test/support/global-setup.ts', 'tmp/global-setup.js'],
+}[process.argv[2] ?? 'bin'];
 
 const optionalInNest = [
   '@nestjs/websockets',

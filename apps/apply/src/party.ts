@@ -34,10 +34,11 @@ export class Party {
     });
   }
 
-  /** When a member leaves before the end. */
-  dissolve(): void {
+  /** When a member leaves before the end. Resolves once the session is idle. */
+  async dissolve(): Promise<void> {
     this.failure ??= new WalbusError('another lane failed in a transaction with DDL', "See that lane's error.", true);
     if (this.gathered.length > 0) this.release();
+    await this.chain.catch(() => undefined);
   }
 
   private release(): void {

@@ -2,7 +2,17 @@
 // with more than rows in it, has its own. Either way a commit holds whole transactions, and the position after them.
 import { Bus } from '@walbus/bus';
 import { WalbusError, explain } from '@walbus/errors';
-import { type Lsn, type Sequence, type Slice, type Step, formatLsn, isRowChange, setTopic } from '@walbus/records';
+import {
+  GapError,
+  type Lsn,
+  NO_LSN,
+  type Sequence,
+  type Slice,
+  type Step,
+  formatLsn,
+  isRowChange,
+  setTopic,
+} from '@walbus/records';
 import { type Attempt, childOf, pause, together } from '@walbus/service';
 import { type Context, Superseded } from './context';
 import { Gate } from './gate';
@@ -15,6 +25,7 @@ import { RowError } from './write/ordered';
 import { MissingTable } from './write/tables';
 import { Target } from './write/target';
 
+const COPY_ANEW = 'Call walbus.alter_subscription_resynchronize() to copy anew. A longer retention prevents most gaps.';
 const OFFSET_COMMIT_MS = 5000;
 /** While the provider's commits wait for us, marks come hundreds of times a second. */
 const IDLE_STORE_MS = 500;
@@ -89,7 +100,7 @@ export class Reader {
     const { context, progress } = this;
     const { transport, metrics } = context.shared;
     const onIgnored = (topic: string, reason: string): void => metrics.ignored.inc({ topic, reason });
-    const dissolve = (): void => this.alone?.party?.dissolve();
+    const dissolve = (): void => void this.alone?.party?.dissolve();
     signal.addEventListener('abort', dissolve);
     if (this.limit === undefined) context.rendezvous.passed(this.lane, progress.lsn);
     try {
@@ -101,6 +112,8 @@ export class Reader {
         onIgnored,
       };
       await transport.follow(options, this, () => this.done);
+    } catch (error) {
+      throw error instanceof GapError ? new WalbusError(error.message, COPY_ANEW) : error;
     } finally {
       signal.removeEventListener('abort', dissolve);
       dissolve();
@@ -111,8 +124,7 @@ export class Reader {
     const { limit, progress } = this;
     for (const step of steps) {
       if (step.kind === 'passed') progress.add(step);
-      else if (step.kind === 'abort')
-        throw new WalbusError('a new decoder is sending a transaction again', 'Nothing needs doing.', true);
+      else if (step.kind === 'abort') await this.abandon();
       else if (limit !== undefined && step.lsn > limit) {
         this.done = true;
         break;
@@ -121,6 +133,16 @@ export class Reader {
     if (this.alone) return;
     await this.flush();
     this.done ||= limit !== undefined && progress.lsn >= limit;
+  }
+
+  /** A decoder died in the middle of the transaction, and its successor sends it again. */
+  private async abandon(): Promise<void> {
+    await this.alone?.party?.dissolve();
+    await this.target.rollback();
+    this.alone = undefined;
+    // The position past the cut is stored, so that it is met only once.
+    this.storedLsn = NO_LSN;
+    this.storedAt = 0;
   }
 
   /** Leaves in the slice only what this reader applies, and adds it to the batch if it can go there at once. */
@@ -173,7 +195,7 @@ export class Reader {
     try {
       if (!alone.failure) await this.writeAlone(alone, slice);
     } catch (error) {
-      alone.party?.dissolve();
+      await alone.party?.dissolve();
       alone.failure = await this.explain(error);
       if (alone.failure.transient) throw alone.failure;
     }
@@ -250,7 +272,7 @@ export class Reader {
     const cause = error instanceof RowError ? error.reason : error;
     if (!(cause instanceof MissingTable) || !structure || this.limit !== undefined) return explain(error);
     const { session } = this.target;
-    await session.run('ROLLBACK');
+    await this.target.rollback();
     const queue = `INSERT INTO walbus.table_sync (sub_id, nspname, relname, replace) VALUES ($1, $2, $3, false) ON CONFLICT DO NOTHING`;
     return (await session.run(queue, [id, cause.table.schema, cause.table.table])).rowCount
       ? new Superseded()

@@ -35,6 +35,8 @@ const FIXED_SETTINGS = {
 
 const MAX_PREPARED = 2000;
 
+const ignore = (): void => undefined;
+
 export interface SessionOptions {
   /** Shown as `application_name`. */
   name: string;
@@ -48,6 +50,7 @@ export interface SessionOptions {
 export class Session {
   private readonly prepared = new Map<string, string>();
   private lost: Error | undefined;
+  private latest: Promise<unknown> = Promise.resolve();
 
   constructor(private readonly client: Client) {
     client.on('error', (error) => (this.lost ??= error));
@@ -59,8 +62,7 @@ export class Session {
 
   /** One statement, or without values several. Gives the last one's result. */
   async run<R extends QueryResultRow>(text: string, values?: unknown[]): Promise<QueryResult<R>> {
-    if (this.lost) throw this.lost;
-    const result = (await this.client.query<R>(text, values)) as QueryResult<R> | QueryResult<R>[];
+    const result = (await this.inTurn(() => this.client.query<R>(text, values))) as QueryResult<R> | QueryResult<R>[];
     return Array.isArray(result) ? result.at(-1)! : result;
   }
 
@@ -76,10 +78,9 @@ export class Session {
 
   /** Like `run`, for a statement that comes often: it is planned once. */
   repeat<R extends QueryResultRow>(text: string, values: unknown[]): Promise<QueryResult<R>> {
-    if (this.lost) return Promise.reject(this.lost);
     let name = this.prepared.get(text);
     if (!name && this.prepared.size < MAX_PREPARED) this.prepared.set(text, (name = `walbus_${this.prepared.size}`));
-    return this.client.query<R>({ name, text, values });
+    return this.inTurn(() => this.client.query<R>({ name, text, values }));
   }
 
   async transaction<T>(work: () => Promise<T>): Promise<T> {
@@ -106,6 +107,14 @@ export class Session {
   close(): void {
     this.client.end().catch(() => undefined);
     this.socket.destroy();
+  }
+
+  /** Jobs may share a session, and the driver wants one query at a time. */
+  private inTurn<T>(query: () => Promise<T>): Promise<T> {
+    const start = (): Promise<T> => (this.lost ? Promise.reject(this.lost) : query());
+    const result = this.latest.then(start);
+    this.latest = result.then(ignore, ignore);
+    return result;
   }
 }
 

@@ -222,7 +222,7 @@ async function merge(
   const { rowCount } = await session.run(
     `INSERT INTO walbus.conflicts (subscription_name, origin, schema_name, table_name, conflict_type, resolution, local_row, remote_row,
                                    remote_lsn, remote_commit_time)
-     SELECT $1, $2, $3, $4, 'insert_exists', $5, to_jsonb(t.*), to_jsonb(c.*), $6, $7 FROM ${table.only} AS t JOIN pg_temp.walbus_copy c ON ${differs}`,
+     SELECT $1, $2, $3, $4, 'insert_exists', $5, ${table.asRecord('t')}, ${table.asRecord('c', names)}, $6, $7 FROM ${table.only} AS t JOIN pg_temp.walbus_copy c ON ${differs}`,
     [
       subscription.name,
       subscription.provider,

@@ -87,6 +87,10 @@ export class ConflictLog {
       const [type, resolution] = kind.split(' ');
       this.metrics.conflicts.inc({ subscription: this.subscription, type, resolution }, conflicts);
     }
+    this.forget();
+  }
+
+  forget(): void {
     this.uncommitted.clear();
   }
 }

@@ -216,7 +216,7 @@ export class OrderedPath {
   private async find(table: Table, where: Condition): Promise<Found | undefined> {
     const parameters = new Parameters();
     const { undisputed, authorship } = this.origin;
-    const text = `SELECT t.tableoid, t.ctid, to_jsonb(t.*)::text AS row, ${undisputed} AS undisputed, ${authorship}
+    const text = `SELECT t.tableoid, t.ctid, ${table.asRecord('t')}::text AS row, ${undisputed} AS undisputed, ${authorship}
                   FROM ${table.only} AS t WHERE ${where(parameters)} LIMIT 1 FOR UPDATE`;
     return (await this.session.repeat<Found>(text, parameters.values)).rows[0];
   }

@@ -1,6 +1,6 @@
 // The subscriber's tables as they are now. People change them while we run, so each batch checks what it has cached.
 import { WalbusError } from '@walbus/errors';
-import { type Session, identifier, qualified } from '@walbus/postgres';
+import { type Session, identifier, literal, qualified } from '@walbus/postgres';
 import { type TableName, tableKey, tableLabel } from '@walbus/records';
 
 export interface Column {
@@ -57,6 +57,16 @@ export class Table {
       `table ${tableLabel(this.source)} has no column ${name} on the subscriber`,
       'Add the column there.',
     );
+  }
+
+  /** SQL for a row as jsonb, with values as records have them. `to_jsonb` would fail on some. */
+  asRecord(alias: string, names = [...this.columns.keys()]): string {
+    const members = names.map((name) => {
+      const value = `${alias}.${identifier(name)}`;
+      const plain = /^pg_catalog\.(int2|int4|bool)$/.test(this.column(name).baseType);
+      return `jsonb_build_object(${literal(name)}, ${plain ? value : `${value}::text`})`;
+    });
+    return `(${["'{}'::jsonb", ...members].join(' || ')})`;
   }
 
   /** Those that the subscriber does not compute itself. */

@@ -72,6 +72,12 @@ export class Target {
     this.conflicts.committed();
   }
 
+  async rollback(): Promise<void> {
+    await this.session.run('ROLLBACK');
+    this.begun = false;
+    this.conflicts.forget();
+  }
+
   /** The slices hold nothing but rows. */
   async writeRows(slices: Slice[]): Promise<void> {
     const byTable = groupByTable(slices);

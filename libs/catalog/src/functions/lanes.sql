@@ -29,10 +29,10 @@ BEGIN
   IF NOT EXISTS (SELECT FROM pg_publication WHERE pubname = 'walbus_nothing') THEN CREATE PUBLICATION walbus_nothing; END IF;
 END $$;
 
-CREATE OR REPLACE FUNCTION walbus.end_epoch(lane text) RETURNS void LANGUAGE sql AS $$
-  UPDATE walbus.lane SET epoch = epoch + 1 WHERE lane_name = lane;
-  DELETE FROM walbus.checkpoint WHERE lane_name = lane;
-  DELETE FROM walbus.lane_problem WHERE lane_name = lane;
+CREATE OR REPLACE FUNCTION walbus.end_epoch(ended text) RETURNS void LANGUAGE sql AS $$
+  UPDATE walbus.lane SET epoch = epoch + 1 WHERE lane_name = ended;
+  DELETE FROM walbus.checkpoint WHERE lane_name = ended;
+  DELETE FROM walbus.lane_problem WHERE lane_name = ended;
 $$;
 
 -- Gives up a lane's history. Its subscribers stop until they have copied anew.
@@ -42,7 +42,7 @@ BEGIN
     PERFORM walbus.refuse(format('lane %L does not exist', lane), 'walbus.lanes lists them.', 'undefined_object');
   END IF;
   PERFORM walbus.open_lane(lane), walbus.publish_catalog(walbus.all_published(), true), walbus.end_epoch(lane);
-  RETURN (SELECT epoch FROM walbus.lane WHERE lane_name = lane);
+  RETURN (SELECT epoch FROM walbus.lanes WHERE lane_name = lane);
 END $$;
 
 -- A lane ends once the readers of its last set have been told.

@@ -93,8 +93,9 @@ BEGIN
 END $$;
 
 -- The filter over a row named "source". It keeps the names that its columns had when it was given.
+-- Without a reference to the row, a filter like random() < 0.1 would be asked only once.
 CREATE OR REPLACE FUNCTION walbus.filter_condition(member walbus.replication_set_table) RETURNS text LANGUAGE sql STABLE AS $$
-  SELECT format('(SELECT %s FROM (SELECT %s) AS named)', member.set_row_filter,
+  SELECT format('(SELECT %s FROM (SELECT %s) AS named WHERE source.tableoid IS NOT NULL)', member.set_row_filter,
                 string_agg(format('source.%I AS %I', CASE WHEN attisdropped THEN used->>'name' ELSE attname END, used->>'name'), ', '))
   FROM jsonb_array_elements(member.set_filter_columns) used
   JOIN pg_attribute ON attrelid = member.set_reloid AND attnum = (used->>'number')::int

@@ -1,0 +1,37 @@
+import fc from 'fast-check';
+import { BatchWriter, readBatches } from './batch';
+
+function batchOf(values, base) {
+  const writer = new BatchWriter();
+  for (const body of values.map((value) => Buffer.from(value)))
+    writer.add('>', body, body.length, base % 2 ? 'key' : '');
+  const batch = writer.finish(0);
+  batch.writeBigInt64BE(BigInt(base));
+  return batch;
+}
+
+const values = fc.array(fc.string({ unit: 'binary', maxLength: 200, size: 'max' }), {
+  minLength: 1,
+  maxLength: 80,
+  size: 'max',
+});
+
+test('records read back from any offset, and a batch that is cut short is left for the next fetch', () => {
+  const property = fc.property(values, values, fc.nat(), fc.nat(), (first, second, skip, cut) => {
+    const from = 5 + (skip % first.length);
+    const last = batchOf(second, 5 + first.length);
+    const fetched = readBatches('t', Buffer.concat([batchOf(first, 5), last.subarray(0, cut % last.length)]), from);
+    expect(fetched.messages).toEqual(first.map((value, i) => ({ offset: 5 + i, value: `>${value}` })).slice(from - 5));
+    expect(fetched.next).toBe(5 + first.length);
+  });
+  fc.assert(property, { seed: 1 });
+});
+
+test('any flipped bit in the records is noticed', () => {
+  const property = fc.property(values, fc.nat(), (given, pick) => {
+    const batch = batchOf(given, 0);
+    batch[16 + (pick % (batch.length - 16))] ^= 1 << (pick % 8);
+    expect(() => readBatches('t', batch, 0)).toThrow('damaged batch at offset 0');
+  });
+  fc.assert(property, { seed: 1 });
+});

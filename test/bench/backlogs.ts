@@ -1,0 +1,138 @@
+// Drains the same backlog with built-in replication and with walbus, one after the other.
+import { writeFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { scratchFolder, until } from '@walbus/stack';
+import { Site } from '../support/site';
+import { cpuSeconds, median, peakMegabytes, report, requireEqual, startServer, timed } from './measure';
+
+const TABLES = ['pgbench_accounts', 'pgbench_branches', 'pgbench_tellers', 'pgbench_history', 'bulk'];
+
+export const BULK_TABLE =
+  'CREATE TABLE bulk (id bigint PRIMARY KEY, n int, digest text, at timestamptz, amount numeric)';
+
+export const bulkInsert = (rows) => `
+  INSERT INTO bulk SELECT g, g % 1000, md5(g::text), now() + g * interval '1 ms', g / 100.0
+  FROM (SELECT coalesce(max(id), 0) AS last FROM bulk) b, generate_series(last + 1, last + ${rows}) g`;
+
+function pgbench(site, transactions, ...args) {
+  const url = `${site.url}?options=-csynchronous_commit%3Doff`;
+  return site.server
+    .client('pgbench', ['-n', '-M', 'prepared', '-c', '2', '-t', String(transactions / 2), ...args, url])
+    .finished();
+}
+
+const BACKLOGS = {
+  oltp: (provider, size) => pgbench(provider, 100_000 * size),
+  scatter(provider, size) {
+    const script = join(scratchFolder(), 'scatter.sql');
+    writeFileSync(
+      script,
+      '\\set aid random(1, 500000)\nUPDATE pgbench_accounts SET abalance = abalance + 1 WHERE aid = :aid;\n',
+    );
+    return pgbench(provider, 200_000 * size, '-f', script);
+  },
+  bulk: (provider, size) => provider.sql(bulkInsert(1_000_000 * size)),
+};
+
+async function bank(server, label, kafka) {
+  const site = await Site.create(server, label, { kafka });
+  await server.client('pgbench', ['-i', '-q', '-s', '5', site.url]).finished();
+  await site.sql(
+    `ALTER TABLE pgbench_history ADD id bigserial PRIMARY KEY; ${BULK_TABLE}; CREATE TABLE finish (id int PRIMARY KEY)`,
+  );
+  return site;
+}
+
+export async function backlogs(kafka, { names = Object.keys(BACKLOGS), size, runs }) {
+  const [providing, subscribing] = [await startServer(), await startServer()];
+  const provider = await bank(providing, 'provider', kafka.address);
+  const [ours, builtIn] = [
+    await bank(subscribing, 'walbus', kafka.address),
+    await bank(subscribing, 'builtin', kafka.address),
+  ];
+
+  await provider.sql(
+    `CREATE PUBLICATION peer FOR TABLE finish, ${TABLES}; SELECT walbus.replication_set_add_all_tables('default', '{public}')`,
+  );
+  await builtIn.sql(
+    `CREATE SUBSCRIPTION peer CONNECTION '${provider.url}' PUBLICATION peer WITH (copy_data = false, enabled = false)`,
+  );
+  await Promise.all([provider.startDecoder(), ours.startApply()]);
+  await ours.subscribe(provider, 'synchronize_data := false');
+  const services = [provider.decoder, ours.apply];
+  const stopOurs = () => Promise.all(services.map((service) => service.process.stop('SIGTERM')));
+  const serverCpu = () => [providing, subscribing, kafka].map(({ pid }) => cpuSeconds(pid));
+
+  let finish = 0;
+  const arrived = (site) =>
+    until('the backlog', () => site.value('SELECT true FROM finish WHERE id = $1', [finish]), 900_000);
+  // Lets the slot's restart position pass the backlog, or the next run would read it again.
+  const settle = async () => {
+    const lsn = await provider.value('SELECT pg_current_wal_lsn()');
+    await until('the slot', async () => {
+      await provider.sql(`CHECKPOINT`);
+      await provider.sql(`SELECT txid_current(), pg_sleep(0.3)`);
+      return provider.value('SELECT every(restart_lsn >= $1) FROM pg_replication_slots WHERE active', [lsn]);
+    });
+  };
+  const drains = {
+    async builtIn() {
+      const seconds = await timed(() => builtIn.sql('ALTER SUBSCRIPTION peer ENABLE').then(() => arrived(builtIn)));
+      const cpu = serverCpu();
+      await settle();
+      await builtIn.sql('ALTER SUBSCRIPTION peer DISABLE');
+      return { seconds, cpu };
+    },
+    async ours() {
+      const seconds = await timed(() => (services.forEach((service) => service.resume()), arrived(ours)));
+      const cpu = serverCpu();
+      const used = services.map(({ process: { pid } }) => ({ cpu: cpuSeconds(pid), peak: peakMegabytes(pid) }));
+      await settle();
+      await stopOurs();
+      return { seconds, cpu, used };
+    },
+  };
+  await stopOurs();
+
+  const results = {};
+  for (const name of names) {
+    const samples = [];
+    for (let run = 0; run < runs; run++) {
+      await BACKLOGS[name](provider, size);
+      await provider.sql('INSERT INTO finish VALUES ($1)', [++finish]);
+      await provider.sql('VACUUM');
+      const drained = {};
+      for (const who of run % 2 ? ['ours', 'builtIn'] : ['builtIn', 'ours']) {
+        const site = who === 'ours' ? ours : builtIn;
+        await site.sql('VACUUM ANALYZE');
+        await site.sql('CHECKPOINT');
+        const before = serverCpu();
+        const outcome = await drains[who]();
+        drained[who] = { ...outcome, cpu: outcome.cpu.map((seconds, i) => seconds - before[i]) };
+        await requireEqual(provider, site, TABLES);
+      }
+      const { seconds, cpu, used } = drained.ours;
+      samples.push({
+        ratio: drained.builtIn.seconds / seconds,
+        'built-in s': drained.builtIn.seconds,
+        'walbus s': seconds,
+        'built-in CPU': drained.builtIn.cpu[0] + drained.builtIn.cpu[1],
+        'provider CPU': cpu[0],
+        'decoder CPU': used[0].cpu,
+        'Kafka CPU': cpu[2],
+        'apply CPU': used[1].cpu,
+        'subscriber CPU': cpu[1],
+        'decoder MB': used[0].peak,
+        'apply MB': used[1].peak,
+      });
+    }
+    results[name] = Object.fromEntries(
+      Object.keys(samples[0]).map((key) => [key, median(samples.map((sample) => sample[key]))]),
+    );
+  }
+  report(
+    `Backlogs at ${size} times their size, medians of ${runs}. Ratio: walbus's speed over built-in's. CPU in seconds.`,
+    results,
+  );
+  await Promise.all([provider, ours, builtIn, providing, subscribing].map((each) => each.stop()));
+}

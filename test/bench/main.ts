@@ -1,0 +1,37 @@
+// npm run bench -- [part…] [--backlog NAME]… [--size N] [--runs N]
+import { cpus } from 'node:os';
+import { parseArgs } from 'node:util';
+import { Kafka } from '@walbus/stack';
+import { backlogs } from './backlogs';
+import { lanes } from './lanes';
+import { memory } from './memory';
+import { progressRow } from './progress-row';
+
+const PARTS = { backlogs, memory, lanes, 'progress-row': progressRow };
+
+async function main() {
+  const { values, positionals } = parseArgs({
+    allowPositionals: true,
+    options: {
+      backlog: { type: 'string', multiple: true },
+      size: { type: 'string', default: '1' },
+      runs: { type: 'string', default: '1' },
+    },
+  });
+  const unknown = positionals.find((part) => !(part in PARTS));
+  if (unknown) throw new Error(`there is no part ${unknown}. Choose from: ${Object.keys(PARTS).join(', ')}`);
+  console.log(`${cpus().length} cores (${cpus()[0].model}), Node ${process.version}`);
+  const kafka = await Kafka.start();
+  for (const part of positionals.length > 0 ? positionals : Object.keys(PARTS)) {
+    await PARTS[part](kafka, { names: values.backlog, size: Number(values.size), runs: Number(values.runs) });
+  }
+  await kafka.stop();
+}
+
+main().then(
+  () => process.exit(0),
+  (error) => {
+    console.error(error);
+    process.exit(1);
+  },
+);

@@ -1,0 +1,55 @@
+import { Postgres } from '@walbus/stack';
+import { Site } from './site';
+
+/** A PostgreSQL server for one test file. Sites that a test makes end with it; those made in `beforeAll` stay. */
+export function useWorld(settings = {}) {
+  const servers = [];
+  let [sites, kept] = [[], undefined];
+  const world = {
+    server: undefined,
+    async startServer(own = {}, version?) {
+      servers.push(await Postgres.start({ fsync: 'off', shared_buffers: '32MB', ...own }, version));
+      return servers.at(-1);
+    },
+    async site(label, { server = world.server, ...options } = {}) {
+      sites.push(await Site.create(server, label, options));
+      return sites.at(-1);
+    },
+    /** A provider and a subscriber with their services running, and `schema` on both. */
+    async pair(schema = '', { decoder = [], apply = [] } = {}) {
+      const [provider, subscriber] = [await world.site('provider'), await world.site('subscriber')];
+      await Promise.all([
+        provider.startDecoder(...decoder),
+        subscriber.startApply(...apply),
+        provider.sql(schema),
+        subscriber.sql(schema),
+      ]);
+      return { provider, subscriber };
+    },
+    /** The same, subscribed to all its tables. */
+    async link(schema = '', { options = '', ...flags } = {}) {
+      const pair = await world.pair(schema, flags);
+      await pair.provider.sql(`SELECT walbus.replication_set_add_all_tables('default', '{public}')`);
+      await pair.subscriber.subscribe(pair.provider, options);
+      return pair;
+    },
+  };
+  beforeAll(async () => (world.server = await world.startServer(settings)));
+  beforeEach(() => {
+    if (!kept) [kept, sites] = [sites, []];
+  });
+  afterEach(() => Promise.all(sites.splice(0).map((site) => site.stop())));
+  afterAll(async () => {
+    await Promise.all([...sites, ...(kept ?? [])].map((site) => site.stop()));
+    await Promise.all(servers.map((server) => server.stop()));
+  });
+  return world;
+}
+
+export async function expectEqual({ provider, subscriber }, ...tables) {
+  await provider.delivered();
+  for (const table of tables) expect(await subscriber.contents(table)).toEqual(await provider.contents(table));
+}
+
+/** 64 kB that PostgreSQL stores out of line. */
+export const BIG = `(SELECT string_agg(md5(g::text), '') FROM generate_series(1, 2000) g)`;
