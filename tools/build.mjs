@@ -30,11 +30,10 @@ await build({
   bundle: true,
   platform: 'node',
   target: 'node20',
-  keepNames: true,
   minifyWhitespace: true,
   lineLimit: 200,
   loader: { '.sql': 'text' },
   banner: { js: '#!/usr/bin/env node' },
-  external: ['@node-rs/crc32', 'pg-native', ...optionalInNest],
+  external: ['@node-rs/crc32', 'fs-native-extensions', 'pg-native', ...optionalInNest],
   logLevel: 'warning',
 });

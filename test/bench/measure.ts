@@ -26,7 +26,7 @@ export const peakMegabytes = (pid) => Number(/VmHWM:\s+(\d+)/.exec(proc(pid, 'st
 export const quantile = (values, share) =>
   values.toSorted((a, b) => a - b)[Math.min(values.length - 1, Math.floor(values.length * share))];
 
-export const median = (values) => quantile(values, 0.5);
+export const median = (values) => (quantile(values, 0.499) + quantile(values, 0.5)) / 2;
 
 export async function timed(work) {
   const began = performance.now();

@@ -168,6 +168,7 @@ test('a flag wins over its variable, and services end cleanly', async () => {
   expect((await walbus(['apply', '--help'])).output).toMatch(/--database[^]*WALBUS_DATABASE_URL/);
   for (const service of [standby, provider.decoder, subscriber.apply]) {
     expect(await service.process.stop('SIGTERM')).toBe(0);
+    expect(service.output).toMatch(/^(\{.*\}\n)+$/);
     expect(
       service.output
         .trim()

@@ -1,3 +1,4 @@
+import './heap';
 import { describe, explain } from '@walbus/errors';
 import { CommanderError } from 'commander';
 import { program } from './program';

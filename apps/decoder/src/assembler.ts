@@ -25,6 +25,7 @@ export interface Committed {
 const NO_PUBLICATION = ['42704', '55000'];
 
 export class Assembler {
+  ended = false;
   private readonly streamed = new Map<number, Held>();
   private current: Held | undefined;
   private lastRelation = 0;
@@ -32,6 +33,8 @@ export class Assembler {
   constructor(
     private readonly spoolFolder: string,
     private readonly signalIds: number[],
+    /** Where the frames are meant to end, if anywhere. */
+    private readonly end?: Lsn,
   ) {}
 
   /** Gives transactions, and LSNs up to which there is no other. A transaction is gone once the next thing is asked for. */
@@ -42,6 +45,9 @@ export class Assembler {
       const kind = frameKind(block, frame);
       if (kind === 'keepalive') {
         if (!this.current) yield readKeepalive(block, frame).lsn;
+      } else if (kind === 'ended' && this.end !== undefined) {
+        this.ended = true;
+        yield this.end;
       } else if (kind !== 'data') checkOther(kind, block, frame);
       else if (!this.noteContent(block, frame)) {
         if (frame > start) this.current?.add({ block, start, end: frame });

@@ -69,7 +69,7 @@ export async function publishCatalog(
         const last = part === parts.length - 1;
         const record = { v: FORMAT_VERSION, seq: seq++, kind: 'catalog', node, instance, ...entry, part, last, tables };
         const body = Buffer.from(JSON.stringify(record));
-        appender.append('', body, body.length);
+        appender.append(body, 0, body, body.length);
       }
     }
     await appender.flush();

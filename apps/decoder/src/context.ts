@@ -12,6 +12,8 @@ export interface Context {
   alteredTables: Set<number>;
   /** Lanes with a subscriber that the provider's commits wait for. */
   synchronousLanes: Set<string>;
+  /** Lanes whose next leader is to stream its backlog, not read it in bulk. */
+  failedBacklogs: Set<string>;
 }
 
 export interface Lane extends LaneIdentity {

@@ -30,6 +30,7 @@ export class Decoder implements Job {
       log: host.log,
       alteredTables: new Set(),
       synchronousLanes: new Set(),
+      failedBacklogs: new Set(),
     };
   }
 

@@ -8,7 +8,7 @@ const [BOOLEAN, INT2, INT4] = [16, 21, 23];
 const bytes = (text: string): Buffer => Buffer.from(text);
 const [NULL, TRUE, FALSE] = [bytes('null'), bytes('true'), bytes('false')];
 const [N, KEY, ROW, OLD] = [bytes('{"n":'), bytes(',"key":{'), bytes(',"row":{'), bytes(',"old":{')];
-const [COMMA, CLOSE, DIGIT_ZERO, LETTER_T] = [0x2c, 0x7d, 0x30, 0x74];
+const [COMMA, CLOSE, LETTER_T] = [0x2c, 0x7d, 0x74];
 
 interface Field {
   index: number;
@@ -17,11 +17,6 @@ interface Field {
   type: number;
   /** An old row has it, and so can stand in for an unchanged value. */
   identity: boolean;
-}
-
-function writeInteger(out: JsonBytes, value: number): void {
-  if (value >= 10) writeInteger(out, Math.floor(value / 10));
-  out.byte(DIGIT_ZERO + (value % 10));
 }
 
 export class Encoder {
@@ -56,7 +51,7 @@ export class Encoder {
   /** `op` differs from the message's when a row enters or leaves a filter. `fetched` has what `absent` names, as JSON members. */
   write(out: JsonBytes, n: number, by: number | undefined, op: RowOp, message: RowMessage, fetched?: string): void {
     out.raw(N);
-    writeInteger(out, n);
+    out.integer(n);
     out.raw(this.heads[op]);
     if (by !== undefined) out.text(`,"by":${by}`);
     if (op !== 'insert') {

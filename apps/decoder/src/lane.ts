@@ -2,7 +2,7 @@
 // stored as the checkpoint, so whatever is lost here can be decoded again.
 import { PROVIDER_SETTINGS } from '@walbus/catalog';
 import { type ReplicationStream, type Session, connect } from '@walbus/postgres';
-import { Catalog, type CatalogEntry, type Checkpoint, LaneWriter, NO_LSN, formatLsn } from '@walbus/records';
+import { Catalog, type CatalogEntry, type Checkpoint, LaneWriter, type Lsn, NO_LSN, formatLsn } from '@walbus/records';
 import { type Attempt, pause, together } from '@walbus/service';
 import { Assembler } from './assembler';
 import type { Context, Lane } from './context';
@@ -10,7 +10,7 @@ import { LaneTopics } from './lane-topics';
 import { Publisher } from './publisher';
 import { Routes } from './routes';
 import { Signals } from './signals';
-import { readCheckpoint, storeCheckpoint, takeSlot } from './slot';
+import { peekBacklog, readCheckpoint, storeCheckpoint, takeSlot } from './slot';
 
 const HEARTBEAT_MS = 1000;
 const CHECKPOINT_REST_MS = 200;
@@ -18,12 +18,25 @@ const CHECKPOINT_REST_MS = 200;
 const MARK_MS = { heartbeat: 400, synchronous: 5, latest: 1500 };
 
 export async function leadLane(context: Context, lane: Lane, attempt: Attempt): Promise<void> {
+  while (!attempt.signal.aborted) {
+    await together(attempt.signal, [(signal) => lead(context, lane, { ...attempt, signal })]);
+  }
+}
+
+/** Returns once it has published a backlog, since the slot's own stream has then to begin anew. */
+async function lead(context: Context, lane: Lane, attempt: Attempt): Promise<void> {
   const { settings, metrics, log } = context;
   const options = { name: 'walbus decoder', settings: PROVIDER_SETTINGS, signal: attempt.signal };
   const session = await connect(settings.database, options);
   metrics.leader.set({ lane: lane.lane }, 0);
   const stream = await takeSlot(context, lane, session, attempt);
   const checkpoint = await readCheckpoint(session, lane);
+
+  // Whatever made the last attempt at a backlog fail, such as a full disk, the stream may fare better.
+  const backlog = context.failedBacklogs.delete(lane.lane)
+    ? undefined
+    : await peekBacklog(context, lane, checkpoint.lsn, attempt.signal);
+  if (backlog) stream.hold();
 
   const catalog = new Catalog();
   const versions = 'SELECT entry FROM walbus.catalog_version WHERE version <= $1 ORDER BY version';
@@ -42,17 +55,20 @@ export async function leadLane(context: Context, lane: Lane, attempt: Attempt): 
 
   log.info(`leading lane ${lane.lane} from ${formatLsn(checkpoint.lsn)}`);
   metrics.leader.set({ lane: lane.lane }, 1);
-  const assembler = new Assembler(settings.spoolDir, signals.ids);
+  const assembler = new Assembler(settings.spoolDir, signals.ids, backlog?.upTo);
   const leader = new Leader(context, lane, stream, writer, topics, publisher, routes);
   try {
     await together(attempt.signal, [
-      (signal) => leader.decode(assembler, signal),
-      (signal) => leader.confirm(session, attempt, signal),
+      (signal) => leader.decode(backlog?.stream ?? stream, assembler, signal),
+      (signal) => leader.confirm(session, attempt, signal, backlog?.upTo),
       async (signal) => {
         for (; !signal.aborted; await pause(HEARTBEAT_MS, signal))
           await session.repeat('SELECT walbus.heartbeat()', []);
       },
     ]);
+  } catch (error) {
+    if (backlog) context.failedBacklogs.add(lane.lane);
+    throw error;
   } finally {
     assembler.close();
     metrics.leader.set({ lane: lane.lane }, 0);
@@ -75,8 +91,8 @@ class Leader {
     private readonly routes: Routes,
   ) {}
 
-  async decode(assembler: Assembler, signal: AbortSignal): Promise<void> {
-    const { stream, writer, publisher } = this;
+  async decode(stream: ReplicationStream, assembler: Assembler, signal: AbortSignal): Promise<void> {
+    const { writer, publisher } = this;
     while (!signal.aborted) {
       const block = await stream.read(Math.min(Math.max(this.markDueIn(), 0), 250));
       for (const event of block ? assembler.read(block) : []) {
@@ -84,12 +100,13 @@ class Leader {
         else await publisher.publish(event, signal);
         if (writer.markOwed) this.mark();
       }
+      if (assembler.ended && block) publisher.heartbeat = 'urgent';
       if (this.markDueIn() <= 0) this.mark();
       await this.topics.keepPace();
     }
   }
 
-  async confirm(session: Session, attempt: Attempt, signal: AbortSignal): Promise<void> {
+  async confirm(session: Session, attempt: Attempt, signal: AbortSignal, until: Lsn | undefined): Promise<void> {
     const { lane, context } = this;
     signal.addEventListener('abort', () => this.onMark?.());
     for (let first: bigint | undefined; !signal.aborted; await pause(CHECKPOINT_REST_MS, signal)) {
@@ -105,6 +122,8 @@ class Leader {
       if (through) context.metrics.committedThrough.set({ lane: lane.lane }, Date.parse(through) / 1000);
       // A mark alone proves nothing: the next transaction may be the one that fails each time.
       if (through || checkpoint.lsn > (first ??= checkpoint.lsn)) attempt.well();
+      // The rest lets the confirmation arrive before the connection closes.
+      if (until !== undefined && checkpoint.lsn >= until) return pause(50, signal);
     }
   }
 

@@ -63,8 +63,11 @@ export class Publisher {
     const survey = signalled && !done ? this.survey(held) : ORDINARY;
     for (const entry of survey.catalogs) await topics.add(routes.setsIn(entry));
 
-    [this.n, this.by, this.streamed, this.silent] = [0, undefined, held.streamed, done || survey.local === true];
-    this.recopied.clear();
+    this.n = 0;
+    this.by = undefined;
+    this.streamed = held.streamed;
+    this.silent = done || survey.local === true;
+    if (this.recopied.size > 0) this.recopied.clear();
     const before = this.counts.changes;
     const mayCarry = (set: string): boolean =>
       survey.announces ||

@@ -1,15 +1,24 @@
 // Holding a lane's slot is leadership. A slot that is gone or has moved is never replaced silently: the changes that
 // it held are lost, and someone must decide what that means.
+import { randomBytes } from 'node:crypto';
 import { PROVIDER_SETTINGS } from '@walbus/catalog';
-import { WalbusError, sqlState, within } from '@walbus/errors';
+import { WalbusError, explain, sqlState, within } from '@walbus/errors';
 import { ReplicationStream, type Session, connect, identifiers } from '@walbus/postgres';
-import { type Checkpoint, RESET_LANE, formatLsn, parseLsn, restoredProvider } from '@walbus/records';
+import { type Checkpoint, type Lsn, RESET_LANE, formatLsn, minLsn, parseLsn, restoredProvider } from '@walbus/records';
 import { type Attempt, pause } from '@walbus/service';
 import type { Context, Lane } from './context';
 
 const STANDBY_POLL_MS = 250;
 const IN_USE = '55006';
 const DUPLICATE = '42710';
+
+/** Of log. The provider keeps what it decodes from this much in temporary files. */
+const BACKLOG_BYTES = { least: 16 << 20, most: 2 ** 30 };
+
+export interface Backlog {
+  stream: ReplicationStream;
+  upTo: Lsn;
+}
 
 interface SlotState {
   slot: { active: boolean; database: string; wal_status?: string; confirmed_flush_lsn: string | null } | null;
@@ -51,6 +60,49 @@ function checkSlot(name: string, { slot, checkpoint, system, database }: SlotSta
   }
 }
 
+function pluginOptions({ version, publications }: SlotState): Record<string, string> {
+  const streaming = version >= 140000;
+  return {
+    proto_version: streaming ? '2' : '1',
+    ...(streaming && { streaming: 'on' }),
+    publication_names: identifiers(publications),
+  };
+}
+
+/**
+ * A long backlog is read in bulk from a temporary copy of the slot, which the leader holds meanwhile.
+ * Undefined if there is none worth it, or no slot to spare.
+ */
+export async function peekBacklog(
+  { settings, log }: Context,
+  lane: Lane,
+  from: Lsn,
+  signal: AbortSignal,
+): Promise<Backlog | undefined> {
+  const options = { name: 'walbus decoder', settings: { ...PROVIDER_SETTINGS, work_mem: '64MB' }, signal };
+  const session = await connect(settings.database, options);
+  const [place] = await session.rows<{ flushed: string; reread: number }>(
+    'SELECT pg_current_wal_flush_lsn() AS flushed, ($2 - restart_lsn)::float8 AS reread FROM pg_replication_slots WHERE slot_name = $1',
+    [lane.slot, formatLsn(from)],
+  );
+  const upTo = minLsn(parseLsn(place!.flushed), (from + BigInt(BACKLOG_BYTES.most)) as Lsn);
+  const copy = `walbus_backlog_${randomBytes(6).toString('hex')}`;
+  try {
+    // Each reading starts over at the oldest open transaction, so a huge one is left to the stream.
+    if (upTo - from >= BACKLOG_BYTES.least && place!.reread < BACKLOG_BYTES.most) {
+      await session.run('SELECT pg_copy_logical_replication_slot($1, $2, true)', [lane.slot, copy]);
+      return {
+        upTo,
+        stream: ReplicationStream.peek(session, copy, upTo, pluginOptions(await readState(session, lane))),
+      };
+    }
+  } catch (error) {
+    log.debug(`streaming the backlog: ${explain(error).message}`);
+  }
+  session.close();
+  return undefined;
+}
+
 /** Waits for as long as another replica leads. */
 export async function takeSlot(
   { settings, log }: Context,
@@ -77,11 +129,7 @@ export async function takeSlot(
     const replication = await connect(settings.database, options);
     try {
       if (!state.slot) await session.run(`SELECT pg_create_logical_replication_slot($1, 'pgoutput')`, [lane.slot]);
-      const protocol = state.version >= 140000 ? { proto_version: '2', streaming: 'on' } : { proto_version: '1' };
-      return await ReplicationStream.start(replication, lane.slot, {
-        ...(protocol as Record<string, string>),
-        publication_names: identifiers(state.publications),
-      });
+      return await ReplicationStream.start(replication, lane.slot, pluginOptions(state));
     } catch (error) {
       replication.close();
       if (![IN_USE, DUPLICATE].includes(sqlState(error) ?? '')) throw within(`slot ${lane.slot}`, error);

@@ -1,11 +1,14 @@
 // Appends to one topic with one request in flight. The first batch that may not lie where its records say it does
 // ends the appender: nothing is retried, and its owner starts over from what the topic really holds.
+import { setTimeout as sleep } from 'node:timers/promises';
 import { WalbusError } from '@walbus/errors';
 import { type Offset, type Sink, offsetBy } from '@walbus/records';
 import { BatchWriter } from './batch';
 import type { Bus } from './bus';
 
 const BATCH_BYTES = 1_000_000;
+const BUSY_BYTES = 64_000;
+const LINGER_MS = 10;
 
 export class Appender implements Sink {
   queuedBytes = 0;
@@ -13,6 +16,8 @@ export class Appender implements Sink {
   private acknowledged: Offset;
   private readonly batches: BatchWriter[] = [];
   private sending = false;
+  /** Records come so fast that a fuller batch is worth a wait. */
+  private busy = false;
   private failure: Error | undefined;
   private waiting: (() => void)[] = [];
 
@@ -24,18 +29,19 @@ export class Appender implements Sink {
     this.appended = this.acknowledged = start;
   }
 
-  append(head: string, body: Buffer, bodyBytes: number): void {
-    const bytes = head.length + bodyBytes;
+  append(head: Buffer, headBytes: number, body: Buffer, bodyBytes: number): void {
+    const bytes = headBytes + bodyBytes;
     let batch = this.batches.at(-1);
     if (!batch || batch.length + bytes > BATCH_BYTES) this.batches.push((batch = new BatchWriter()));
     this.queuedBytes -= batch.count > 0 ? batch.length : 0;
-    batch.add(head, body, bodyBytes);
+    batch.add(head, headBytes, body, bodyBytes);
     this.queuedBytes += batch.length;
     this.appended = offsetBy(this.appended, 1);
     if (this.sending) return;
     this.sending = true;
     // After the caller's present run of work, so that its records share a batch.
-    setImmediate(() => void this.send());
+    if (this.busy) setTimeout(() => void this.send(), LINGER_MS);
+    else setImmediate(() => void this.send());
   }
 
   check(): void {
@@ -66,6 +72,8 @@ export class Appender implements Sink {
         }
         this.acknowledged = offsetBy(landed, batch.count);
         this.queuedBytes -= batch.length;
+        this.busy = batch.length > BUSY_BYTES;
+        if (this.busy && this.batches.length === 1) await sleep(LINGER_MS);
       } catch (error) {
         this.failure = error as Error;
       }

@@ -4,7 +4,7 @@ import { BatchWriter, readBatches } from './batch';
 function batchOf(values, base) {
   const writer = new BatchWriter();
   for (const body of values.map((value) => Buffer.from(value)))
-    writer.add('>', body, body.length, base % 2 ? 'key' : '');
+    writer.add(Buffer.from('>>'), 1, body, body.length, base % 2 ? 'key' : '');
   const batch = writer.finish(0);
   batch.writeBigInt64BE(BigInt(base));
   return batch;

@@ -21,9 +21,9 @@ export class BatchWriter {
   length = HEADER_BYTES;
   private buffer = Buffer.allocUnsafe(4096);
 
-  /** The value is `head`, which is ASCII, then `body`. `key` is ASCII too. */
-  add(head: string, body: Buffer, bodyBytes: number, key = ''): void {
-    const valueBytes = head.length + bodyBytes;
+  /** The value is the first bytes of `head`, then those of `body`. `key` is ASCII. */
+  add(head: Buffer, headBytes: number, body: Buffer, bodyBytes: number, key = ''): void {
+    const valueBytes = headBytes + bodyBytes;
     const needed = this.length + valueBytes + key.length + RECORD_OVERHEAD;
     if (needed > this.buffer.length) {
       const grown = Buffer.allocUnsafe(Math.max(needed, this.buffer.length * 4));
@@ -40,8 +40,8 @@ export class BatchWriter {
     this.varint(key ? key.length : -1);
     if (key) this.length += buffer.write(key, this.length, 'latin1');
     this.varint(valueBytes);
-    this.length += buffer.write(head, this.length, 'latin1');
-    this.length += body.copy(buffer, this.length, 0, bodyBytes);
+    this.copy(head, headBytes);
+    this.copy(body, bodyBytes);
     buffer[this.length++] = 0; // headers
   }
 
@@ -56,6 +56,14 @@ export class BatchWriter {
     batch.writeInt32BE(this.count, 57);
     batch.writeUInt32BE(crc32c(batch.subarray(ATTRIBUTES_AT)), 17);
     return batch;
+  }
+
+  /** For short runs a loop beats a call into the runtime. */
+  private copy(source: Buffer, bytes: number): void {
+    const { buffer, length } = this;
+    if (bytes > 400) source.copy(buffer, length, 0, bytes);
+    else for (let i = 0; i < bytes; i++) buffer[length + i] = source[i]!;
+    this.length += bytes;
   }
 
   private varint(value: number): void {

@@ -81,6 +81,7 @@ export class Link {
   }
 
   close(cause: Error = this.lost()): void {
+    if (this.broken) return;
     this.broken = true;
     for (const reject of this.waiting) reject(cause);
     for (const socket of this.sockets) socket.destroy(cause);
@@ -94,6 +95,7 @@ export class Link {
     let up = false;
     this.sockets.add(socket);
     return socket
+      .setMaxListeners(0)
       .on('connect', () => (up = true))
       .on('data', () => (answered = socket.bytesWritten))
       .on('close', () => {

@@ -29,7 +29,7 @@ export async function sendReport(
   const report: SubscriberReport = { v: FORMAT_VERSION, kind: 'subscriber', time: new Date().toISOString(), ...fields };
   const body = Buffer.from(JSON.stringify(report));
   const batch = new BatchWriter();
-  batch.add('', body, body.length, `subscriber/${report.node}/${encodeURIComponent(report.subscription)}`);
+  batch.add(body, 0, body, body.length, `subscriber/${report.node}/${encodeURIComponent(report.subscription)}`);
   await bus.produce(statusTopic(provider), batch.finish(Date.now()));
 }
 

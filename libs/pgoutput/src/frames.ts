@@ -57,12 +57,12 @@ export type FrameKind = 'data' | 'keepalive' | 'started' | 'error' | 'notice' | 
 
 export function frameKind(bytes: Buffer, start: number): FrameKind {
   switch (bytes[start]) {
-    case 0x64: // CopyData
-      return bytes[start + HEADER_BYTES] === 0x77
-        ? 'data'
-        : bytes[start + HEADER_BYTES] === 0x6b
-          ? 'keepalive'
-          : 'other';
+    case 0x64: {
+      // CopyData. A row of a binary COPY begins with 0, and is laid out to pass for WAL data.
+      const kind = bytes[start + HEADER_BYTES];
+      return kind === 0x77 || kind === 0 ? 'data' : kind === 0x6b ? 'keepalive' : 'other';
+    }
+    case 0x48: // CopyOutResponse
     case 0x57: // CopyBothResponse
       return 'started';
     case 0x45:

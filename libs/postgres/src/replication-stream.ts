@@ -3,13 +3,16 @@
 import type { Socket } from 'node:net';
 import { WalbusError } from '@walbus/errors';
 import { FrameCutter, frameEnd, frameKind, readReport, statusFrame } from '@walbus/pgoutput';
-import { type Lsn, NO_LSN } from '@walbus/records';
-import { identifier, replicationLiteral } from './quote';
+import { type Lsn, NO_LSN, formatLsn } from '@walbus/records';
+import { identifier, literal, replicationLiteral } from './quote';
 import type { Session } from './session';
 
 const MAX_QUEUED_BYTES = 4 << 20;
 const SHORT_READ_BYTES = 32 << 10;
-const PAUSE_MS = 2;
+const PAUSE_MS = { calm: 1, flooded: 30 };
+/** More than this comes only from a backlog or a bulk load, where no one misses a few milliseconds. */
+const FLOOD_BYTES_PER_MS = 3000;
+const RATE_WINDOW_MS = 20;
 const STATUS_MS = 1000;
 const SILENCE_MS = 60_000;
 
@@ -27,23 +30,41 @@ export class ReplicationStream {
   private queuedBytes = 0;
   private confirmed = NO_LSN;
   private pausing = false;
+  private held = false;
+  private flooded = false;
+  private window = { since: 0, bytes: 0 };
   private heardAt = Date.now();
   private failure: Error | undefined;
   private wake: (() => void) | undefined;
 
-  private constructor(session: Session) {
+  private constructor(session: Session, command: string) {
     this.socket = session.socket;
     this.socket.removeAllListeners('data').on('data', (chunk: Buffer) => this.receive(chunk));
+    const query = Buffer.from(`Q....${command}\0`);
+    query.writeUInt32BE(query.length - 1, 1);
+    this.socket.on('close', () => this.fail(lost('closed'))).write(query);
+  }
+
+  /**
+   * The same messages as from `start`, up to an LSN and without moving the slot. The server gathers them first and
+   * sends them in bulk, which costs it a third as much. The last frame is of kind 'ended'.
+   */
+  static peek(session: Session, slot: string, upTo: Lsn, options: Record<string, string>): ReplicationStream {
+    const call = [slot, formatLsn(upTo), null, ...Object.entries(options).flat()].map(literal).join(', ');
+    // The first row goes with COPY's own header. In the others, the message starts where it does in WAL data.
+    const rows = `SELECT NULL::pg_lsn, NULL::bytea, NULL::bytea
+                  UNION ALL SELECT lsn, 'pad', data FROM pg_catalog.pg_logical_slot_peek_binary_changes(${call})`;
+    return new ReplicationStream(session, `COPY (${rows}) TO STDOUT (FORMAT binary)`);
   }
 
   /** Resolves once the slot is ours. Closing the session ends the stream. */
   static async start(session: Session, slot: string, options: Record<string, string>): Promise<ReplicationStream> {
-    const stream = new ReplicationStream(session);
-    const { socket } = stream;
     const list = Object.entries(options).map(([name, value]) => `${name} ${replicationLiteral(value)}`);
-    const query = Buffer.from(`Q....START_REPLICATION SLOT ${identifier(slot)} LOGICAL 0/0 (${list.join(', ')})\0`);
-    query.writeUInt32BE(query.length - 1, 1);
-    socket.on('close', () => stream.fail(lost('closed'))).write(query);
+    const stream = new ReplicationStream(
+      session,
+      `START_REPLICATION SLOT ${identifier(slot)} LOGICAL 0/0 (${list.join(', ')})`,
+    );
+    const { socket } = stream;
     await stream.started();
     // On our own timer: while we do not read, we would miss the server's requests for it.
     const timer = setInterval(() => stream.beat(), STATUS_MS).unref();
@@ -63,6 +84,12 @@ export class ReplicationStream {
     this.queuedBytes -= block?.length ?? 0;
     this.regulate();
     return block;
+  }
+
+  /** Keeps the slot, but takes no more from it: the server then waits. */
+  hold(): void {
+    this.held = true;
+    this.regulate();
   }
 
   confirm(lsn: Lsn): void {
@@ -85,7 +112,7 @@ export class ReplicationStream {
   }
 
   private beat(): void {
-    if (this.queuedBytes > 0) this.heardAt = Date.now();
+    if (this.queuedBytes > 0 || this.held) this.heardAt = Date.now();
     if (Date.now() - this.heardAt > SILENCE_MS) this.fail(lost('has been silent for a minute'));
     else this.confirm(this.confirmed);
   }
@@ -98,13 +125,22 @@ export class ReplicationStream {
       return this.fail(error as Error);
     }
     this.queuedBytes = this.blocks.reduce((bytes, block) => bytes + block.length, 0);
-    // The server sends each message alone. A short wait lets many gather, which halves the work at both ends.
+    const { window, heardAt } = this;
+    window.bytes += chunk.length;
+    // The server sends each message alone. A wait lets many gather, which saves work at both ends.
     if (chunk.length < SHORT_READ_BYTES && !this.pausing) {
+      if (heardAt - window.since >= RATE_WINDOW_MS) {
+        this.flooded = window.bytes > (heardAt - window.since) * FLOOD_BYTES_PER_MS;
+        this.window = { since: heardAt, bytes: 0 };
+      }
       this.pausing = true;
-      setTimeout(() => {
-        this.pausing = false;
-        this.regulate();
-      }, PAUSE_MS);
+      setTimeout(
+        () => {
+          this.pausing = false;
+          this.regulate();
+        },
+        this.flooded ? PAUSE_MS.flooded : PAUSE_MS.calm,
+      );
     }
     this.regulate();
     if (this.blocks.length > 0) this.wake?.();
@@ -115,7 +151,7 @@ export class ReplicationStream {
     if (!handle || this.failure) return;
     // The socket believes that it is reading throughout, so it never restarts the handle behind our back.
     handle.reading = true;
-    if (this.pausing || this.queuedBytes > MAX_QUEUED_BYTES) handle.readStop();
+    if (this.pausing || this.held || this.queuedBytes > MAX_QUEUED_BYTES) handle.readStop();
     else handle.readStart();
   }
 

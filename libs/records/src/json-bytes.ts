@@ -1,4 +1,5 @@
 const QUOTE = 0x22;
+const ZERO = 0x30;
 const BACKSLASH = 0x5c;
 const INITIAL_BYTES = 4096;
 const KEPT_BYTES = 4 << 20;
@@ -16,6 +17,27 @@ export class JsonBytes {
   text(json: string): void {
     this.reserve(json.length * 3);
     this.length += this.buffer.write(json, this.length);
+  }
+
+  /** For short ASCII text that needs no escapes. */
+  ascii(text: string): void {
+    this.reserve(text.length);
+    const { buffer } = this;
+    let at = this.length;
+    for (let i = 0; i < text.length; i++) buffer[at++] = text.charCodeAt(i);
+    this.length = at;
+  }
+
+  integer(value: number): void {
+    let digits = 1;
+    for (let limit = 10; limit <= value; limit *= 10) digits++;
+    this.reserve(digits);
+    this.length += digits;
+    for (let at = this.length - 1, rest = value; digits > 0; digits--, at--) {
+      const next = Math.floor(rest / 10);
+      this.buffer[at] = ZERO + rest - next * 10;
+      rest = next;
+    }
   }
 
   byte(byte: number): void {

@@ -1,5 +1,6 @@
 // The rules for writing a lane. Given the provider's transactions in commit order from the checkpoint on, each topic
 // ends up with each of its transactions whole exactly once, whatever earlier writers left in it.
+import type { JsonBytes } from './json-bytes';
 import { type Lsn, formatLsn, maxLsn } from './lsn';
 import type { TopicPosition } from './position';
 import { type LaneIdentity, type TopicTail, restoredProvider } from './topic-tail';
@@ -33,6 +34,7 @@ export class LaneWriter {
   private topics: TopicWriter[] = [];
   private commit!: Commit;
   private lsnText = '';
+  private opening = { origin: '', bytes: Buffer.alloc(0) };
 
   constructor(
     private readonly identity: LaneIdentity,
@@ -48,7 +50,9 @@ export class LaneWriter {
 
   /** Takes over a set's topic. Nothing more may be written before its `start` has been acknowledged. */
   open(set: string, sink: Sink, tail: Pick<TopicTail, 'prev' | 'marked'>): void {
-    const topic = new TopicWriter(set, sink, tail, this.recordBytes, (writer, ended) => this.header(writer, ended));
+    const topic = new TopicWriter(set, sink, tail, this.recordBytes, (out, writer, ended) =>
+      this.header(out, writer, ended),
+    );
     this.topics.push(topic);
     topic.sendRecord({ kind: 'start', ...this.identity });
   }
@@ -83,9 +87,8 @@ export class LaneWriter {
   }
 
   end(): void {
-    const touched = this.topics.filter((topic) => topic.touched);
-    for (const topic of touched) topic.sendLastPart();
-    for (const topic of touched) topic.endTransaction(this.commit.lsn, this.lsnText);
+    for (const topic of this.topics) if (topic.touched) topic.sendLastPart();
+    for (const topic of this.topics) if (topic.touched) topic.endTransaction(this.commit.lsn, this.lsnText);
     this.lsn = this.commit.lsn;
   }
 
@@ -115,14 +118,27 @@ export class LaneWriter {
     }
   }
 
-  private header(topic: TopicWriter, ended: boolean): string {
-    const { node, epoch } = this.identity;
+  /** Piece by piece: joining strings would cost a small transaction more than its rows do. */
+  private header(out: JsonBytes, topic: TopicWriter, ended: boolean): void {
     const { origin, xid, time, ddl } = this.commit;
-    const prev = topic.prev === null ? 'null' : `"${topic.prev}"`;
-    return (
-      `"kind":"transaction","node":"${node}","origin":"${origin}","epoch":${epoch},"xid":${xid},"lsn":"${this.lsnText}",` +
-      `"prev":${prev},"time":"${time}","after":{${this.after(topic, ended)}}${ddl ? `,"ddl":${JSON.stringify(ddl)}` : ''}`
-    );
+    if (origin !== this.opening.origin) {
+      const { node, epoch } = this.identity;
+      this.opening = {
+        origin,
+        bytes: Buffer.from(`,"kind":"transaction","node":"${node}","origin":"${origin}","epoch":${epoch},"xid":`),
+      };
+    }
+    out.raw(this.opening.bytes);
+    out.integer(xid);
+    out.ascii(',"lsn":"');
+    out.ascii(this.lsnText);
+    out.ascii(topic.prev === null ? '","prev":null' : '","prev":"');
+    out.ascii(topic.prev ?? '');
+    out.ascii(topic.prev === null ? ',"time":"' : '","time":"');
+    out.ascii(time);
+    out.ascii('","after":{');
+    out.ascii(this.after(topic, ended));
+    out.ascii(ddl ? `},"ddl":${JSON.stringify(ddl)}` : '}');
   }
 
   private after(topic: TopicWriter, ended: boolean): string {

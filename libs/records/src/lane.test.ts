@@ -23,7 +23,8 @@ class Writer {
       const tail = new TopicTail(set, IDENTITY, checkpoint.topics[set]);
       for (const message of messagesOf(topics[set], checkpoint.topics[set]?.offset ?? 0)) tail.add(message);
       const queue = [];
-      const append = (head, body, bytes) => queue.push(head + body.toString('utf8', 0, bytes));
+      const append = (head, headBytes, body, bytes) =>
+        queue.push(head.toString('utf8', 0, headBytes) + body.toString('utf8', 0, bytes));
       this.sinks[set] = { start: topics[set].length, acknowledged: topics[set].length, queue, append };
       this.lane.open(set, this.sinks[set], tail);
     }

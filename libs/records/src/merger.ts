@@ -69,6 +69,19 @@ export class Merger {
       if (named > reader.shown && named > this.progress.lsn) return undefined;
     }
     const carriers = this.readers.filter((reader) => reader.head?.lsn === lsn);
+    // By far the most common: one record is the whole transaction.
+    if (carriers.length === 1 && record.last) {
+      const carrier = carriers[0]!;
+      carrier.shift();
+      return {
+        kind: 'slice',
+        transaction: record,
+        lsn,
+        changes: record.changes,
+        first: true,
+        sequences: [{ set: carrier.set, offset: record.seq }],
+      };
+    }
     this.open = { record, lsn, first: true, carriers, unfinished: carriers, sequences: [] };
     return this.slice(this.open);
   }

@@ -2,6 +2,7 @@ import { WalbusError } from '@walbus/errors';
 import type { CatalogEntry } from './catalog-entry';
 import type { Change } from './change';
 import type { Offset } from './offset';
+import type { QuickReader } from './quick-reader';
 import type { Watermarks } from './watermarks';
 
 export const FORMAT_VERSION = 1;
@@ -76,10 +77,10 @@ export type Ignored = 'deposed' | 'foreign' | 'unknown';
 const KINDS: unknown[] = ['transaction', 'mark', 'start', 'catalog'] satisfies WalbusRecord['kind'][];
 
 /** The fence: only a record that lies at the offset its writer expected counts. */
-export function readRecord(topic: string, { offset, value }: Message): WalbusRecord | Ignored {
+export function readRecord(topic: string, { offset, value }: Message, quick?: QuickReader): WalbusRecord | Ignored {
   let record: { v?: unknown; seq?: unknown; kind?: unknown } | null;
   try {
-    record = JSON.parse(value) as typeof record;
+    record = quick?.read(value) ?? (JSON.parse(value) as typeof record);
   } catch {
     return 'foreign';
   }
@@ -91,11 +92,12 @@ export function readRecord(topic: string, { offset, value }: Message): WalbusRec
       'Upgrade walbus here.',
     );
   }
+  if (record.kind === 'transaction') quick?.learn(record as TransactionRecord);
   return KINDS.includes(record.kind) ? (record as WalbusRecord) : 'unknown';
 }
 
-export function readLaneRecord(topic: string, message: Message): LaneRecord | Ignored {
-  const record = readRecord(topic, message);
+export function readLaneRecord(topic: string, message: Message, quick?: QuickReader): LaneRecord | Ignored {
+  const record = readRecord(topic, message, quick);
   return typeof record !== 'string' && record.kind === 'catalog' ? 'unknown' : record;
 }
 

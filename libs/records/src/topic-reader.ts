@@ -5,6 +5,7 @@ import type { Change } from './change';
 import { type Lsn, NO_LSN, maxLsn, parseLsn } from './lsn';
 import { type Offset, offsetBy } from './offset';
 import type { TopicPosition } from './position';
+import { QuickReader } from './quick-reader';
 import {
   GapError,
   type Ignored,
@@ -29,6 +30,7 @@ export class TopicReader {
   private prev!: string | null;
   private queue: Entry[] = [];
   private taken = 0;
+  private readonly quick = new QuickReader();
   private unfinished: TransactionRecord | undefined;
   private fragments: string[] = [];
 
@@ -67,7 +69,7 @@ export class TopicReader {
   }
 
   push(message: Message): Ignored | undefined {
-    const record = readLaneRecord(this.topic, message);
+    const record = readLaneRecord(this.topic, message, this.quick);
     if (typeof record !== 'string') this.accept(record, message.value.length);
     this.wanted = offsetBy(message.offset, 1);
     return typeof record === 'string' ? record : undefined;

@@ -9,13 +9,14 @@ import type { TopicTail } from './topic-tail';
 export interface Sink {
   /** The offset of the first record appended. */
   readonly start: Offset;
-  /** One record: `head`, which is ASCII, then `body`. */
-  append(head: string, body: Buffer, bodyBytes: number): void;
+  /** One record: the first bytes of `head`, then those of `body`. */
+  append(head: Buffer, headBytes: number, body: Buffer, bodyBytes: number): void;
 }
 
 const COMMA = 0x2c;
 const CLOSE_ARRAY = 0x5d;
 const CLOSE_OBJECT = 0x7d;
+const OPENING = Buffer.from(`{"v":${FORMAT_VERSION},"seq":`);
 const NO_BODY = Buffer.alloc(0);
 
 export class TopicWriter {
@@ -29,6 +30,7 @@ export class TopicWriter {
   /** Whether this writer has sent a whole transaction. */
   sent = false;
   private readonly draft = new JsonBytes();
+  private readonly head = new JsonBytes();
   private changeStart = 0;
   private part = 0;
 
@@ -38,8 +40,8 @@ export class TopicWriter {
     tail: Pick<TopicTail, 'prev' | 'marked'>,
     /** How many bytes of changes a record may have. */
     private readonly room: number,
-    /** The transaction's fields, given whether it has ended. */
-    private readonly header: (topic: TopicWriter, ended: boolean) => string,
+    /** Writes the transaction's fields, given whether it has ended. */
+    private readonly header: (out: JsonBytes, topic: TopicWriter, ended: boolean) => void,
   ) {
     this.offset = sink.start;
     this.prev = tail.prev;
@@ -85,7 +87,8 @@ export class TopicWriter {
   }
 
   sendRecord(fields: object): void {
-    this.send(JSON.stringify({ ...fields, prev: this.prev }).slice(1), NO_BODY, 0);
+    this.beginRecord().text(`,${JSON.stringify({ ...fields, prev: this.prev }).slice(1)}`);
+    this.send(NO_BODY, 0);
   }
 
   private sendFragments(): void {
@@ -104,11 +107,25 @@ export class TopicWriter {
   }
 
   private sendPart(last: boolean, opening: string, body: Buffer, bytes: number): void {
-    this.send(`${this.header(this, last)},"part":${this.part++},"last":${last},${opening}`, body, bytes);
+    const head = this.beginRecord();
+    this.header(head, this, last);
+    head.ascii(',"part":');
+    head.integer(this.part++);
+    head.ascii(last ? ',"last":true,' : ',"last":false,');
+    head.ascii(opening);
+    this.send(body, bytes);
   }
 
-  private send(fields: string, body: Buffer, bytes: number): void {
-    this.sink.append(`{"v":${FORMAT_VERSION},"seq":${this.offset},${fields}`, body, bytes);
+  private beginRecord(): JsonBytes {
+    const { head } = this;
+    head.length = 0;
+    head.raw(OPENING);
+    head.integer(this.offset);
+    return head;
+  }
+
+  private send(body: Buffer, bytes: number): void {
+    this.sink.append(this.head.buffer, this.head.length, body, bytes);
     this.offset = offsetBy(this.offset, 1);
   }
 }

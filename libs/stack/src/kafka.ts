@@ -38,7 +38,11 @@ async function kafkaJars(): Promise<string> {
 }
 
 /** Runs a class from Kafka's jars. */
-export async function kafkaProgram(main: string, args: string[], jvm = ['-XX:TieredStopAtLevel=1']): Promise<Child> {
+export async function kafkaProgram(
+  main: string,
+  args: string[],
+  jvm = ['-XX:TieredStopAtLevel=1', '-Xms256m'],
+): Promise<Child> {
   return new Child(await java(), [
     '-Xmx512m',
     '-XX:+UseSerialGC',

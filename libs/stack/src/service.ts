@@ -25,7 +25,10 @@ export class Service {
   resume(): void {
     this.earlierOutput += this.process?.output ?? '';
     const env = { ...process.env, ...this.env };
-    this.process = new Child(process.execPath, [...this.command, '--port', String(this.port)], { env });
+    // With our own flags for Node, so that --cpu-prof reaches the services.
+    this.process = new Child(process.execPath, [...process.execArgv, ...this.command, '--port', String(this.port)], {
+      env,
+    });
   }
 
   async crash(): Promise<void> {

@@ -24,6 +24,15 @@ function byShape(rows: Row[]): { names: string[]; rows: Row[] }[] {
   return [...shapes.values()];
 }
 
+/** Neighbours in an index are mostly neighbours in memory too. Whole numbers are the keys that are cheap to sort. */
+function inKeyOrder(rows: Row[], column: Column | undefined): Row[] {
+  if (!column || !/^pg_catalog\.int[248]$/.test(column.baseType)) return rows;
+  const scale = 2 ** Math.ceil(Math.log2(rows.length + 1));
+  // Key and index in one number, so that the sort needs no callback.
+  const order = Float64Array.from(rows, (row, index) => ((Number(row[column.name]) || 0) >>> 0) * scale + index).sort();
+  return Array.from(order, (each) => rows[each % scale]!);
+}
+
 /** The rows as a relation named `u`. */
 function given(columns: Column[], rows: Row[]): { from: string; values: string[]; value: (column: Column) => string } {
   return {
@@ -46,7 +55,7 @@ export async function writeNet(session: Session, table: Table, net: NetChanges, 
   if ((await count(net.deletes, (from) => `DELETE FROM ${table.only} AS t USING ${from}`)) !== net.deletes.length)
     return false;
 
-  for (const { names, rows } of byShape(net.updates)) {
+  for (const { names, rows } of byShape(inKeyOrder(net.updates, key[0]))) {
     const columns = [...new Set([...key, ...table.writable(names)])];
     const { from, values, value } = given(columns, rows);
     const compared = columns.filter((column) => column.fixed || key.includes(column));
