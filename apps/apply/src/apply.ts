@@ -8,9 +8,10 @@ import { type Session, connect } from '@walbus/postgres';
 import { type Attempt, Host, type Job, Jobs, pause, supervise } from '@walbus/service';
 import { ApplySettings, Context, type Shared } from './context';
 import { copyTables } from './copy/copier';
+import { followLane } from './lane';
 import { createMetrics } from './metrics';
 import { prepare } from './prepare';
-import { type Isolation, TransactionError, followLane } from './reader';
+import { type Isolation, TransactionError } from './reader';
 import { keepReporting, sayFarewells } from './reporter';
 import { confirmCommits } from './standby';
 import { type Subscription, readSubscriptions } from './subscription';
@@ -112,14 +113,14 @@ export class Apply implements Job {
         );
       };
 
-      if (subscription.stage !== 'new') add('reports', keepReporting, false);
+      if (subscription.stage !== 'new' && context.hasKafka) add('reports', keepReporting, false);
       if (!subscription.enabled) continue;
       if (!subscription.prepared) {
         add('start', prepare);
         continue;
       }
       if (subscription.hasCopyWork) add('copy', copyTables);
-      if (subscription.stage === 'ready') add('synchronous commit', confirmCommits, false);
+      if (subscription.stage === 'ready' && subscription.dsn) add('synchronous commit', confirmCommits, false);
       for (const lane of Object.keys(subscription.lanes)) {
         const isolation: Isolation = {};
         add(`lane ${lane}`, (_, attempt) => followLane(context, lane, isolation, attempt));

@@ -11,7 +11,7 @@ import type { Subscription } from './subscription';
 /** A class only so that it can be injected. */
 export abstract class ApplySettings {
   abstract database: string;
-  abstract kafka: string[];
+  abstract kafka?: string[];
   abstract synchronousCommit: 'local' | 'off';
 }
 
@@ -44,6 +44,10 @@ export class Context {
 
   restartReaders(only?: string): void {
     for (const [lane, restart] of this.restarts) if (lane === (only ?? lane)) restart();
+  }
+
+  get hasKafka(): boolean {
+    return this.brokers.length > 0;
   }
 
   get brokers(): string[] {
@@ -80,7 +84,7 @@ export class Context {
 }
 
 export function brokersOf(own: string | null, settings: ApplySettings): string[] {
-  return own?.split(/[\s,]+/).filter(Boolean) ?? settings.kafka;
+  return own?.split(/[\s,]+/).filter(Boolean) ?? settings.kafka ?? [];
 }
 
 /** Someone has changed what a job was working from. It starts over from what is stored. */

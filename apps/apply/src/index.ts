@@ -1,8 +1,7 @@
-import { LaneTransport } from '@walbus/bus';
+import { LaneTransport, StepsController } from '@walbus/bus';
 import { type ServiceOptions, serve } from '@walbus/service';
 import { Apply } from './apply';
 import { ApplySettings } from './context';
-import { StepsController } from './steps.controller';
 
 export function runApply(options: ApplySettings & ServiceOptions): Promise<void> {
   const transport = new LaneTransport();

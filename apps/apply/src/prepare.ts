@@ -1,5 +1,6 @@
 // Makes a revision of a subscription ready to run: learns who the provider is, and where to join the topics of new sets.
 import { Bus, isMark, lastRecord, positionAtLsn } from '@walbus/bus';
+import { Source, placeOf } from '@walbus/diffs';
 import { WalbusError } from '@walbus/errors';
 import type { Session } from '@walbus/postgres';
 import {
@@ -13,9 +14,11 @@ import {
   setTopic,
 } from '@walbus/records';
 import { type Attempt, pause } from '@walbus/service';
+import { notArchived } from './archive';
 import { type Context, Superseded } from './context';
 
 const PATIENCE_MS = 5000;
+const DEFAULT_SETS = 'default,default_insert_only,ddl_sql';
 
 interface ReaderRow {
   lane: string;
@@ -66,7 +69,7 @@ export async function latestMark(
 }
 
 export async function prepare(context: Context, { signal }: Attempt): Promise<void> {
-  const { id, revision, sets, stage, provider } = context.subscription;
+  const { id, revision, sets, stage, provider, dsn, archiveUrl } = context.subscription;
   const session = await context.toSubscriber(signal);
   const readers = await session.rows<ReaderRow>(
     'SELECT lane_name AS lane, reader, position FROM walbus.reader_progress WHERE sub_id = $1',
@@ -75,7 +78,24 @@ export async function prepare(context: Context, { signal }: Attempt): Promise<vo
   const joined = readers.flatMap(({ reader, position }) => (reader === 'main' ? Object.keys(position.topics) : []));
   const fresh = sets.filter((set) => !joined.includes(set));
 
-  if (fresh.length > 0 || !provider) {
+  if (!context.hasKafka && !archiveUrl) {
+    throw new WalbusError(
+      'there is neither Kafka nor an archive to read',
+      'Start apply with --kafka, or give the subscription kafka_brokers or archive_url.',
+    );
+  }
+  if (stage !== 'new' && fresh.length > 0 && !(dsn && context.hasKafka)) throw notArchived(fresh);
+  if (!dsn && stage === 'new') {
+    const source = new Source(archiveUrl!, signal);
+    const { node, instance, position } = placeOf(source, await source.latest());
+    const archived = Object.keys(position.topics);
+    await session.run('SELECT walbus.meet_provider($1, $2, $3, NULL)', [id, node, instance]);
+    // The default stands for whatever the archive has.
+    if (String(sets) === DEFAULT_SETS)
+      await session.run('UPDATE walbus.subscription SET sub_replication_sets = $2 WHERE sub_id = $1', [id, archived]);
+    else if (sets.some((set) => !archived.includes(set)))
+      throw notArchived(sets.filter((set) => !archived.includes(set)));
+  } else if (fresh.length > 0 || !provider) {
     const { session: remote, node, instance } = await context.toProvider(signal);
     const described = await describeSets(remote, sets);
     await session.run('SELECT walbus.meet_provider($1, $2, $3, $4)', [id, node, instance, described[0]?.slot]);

@@ -1,6 +1,6 @@
 // Turns a lane's steps into transactions on the subscriber. Small provider transactions share one; a large one, or one
 // with more than rows in it, has its own. Either way a commit holds whole transactions, and the position after them.
-import { Bus } from '@walbus/bus';
+import { Feed } from '@walbus/bus';
 import { WalbusError, explain } from '@walbus/errors';
 import {
   GapError,
@@ -11,9 +11,9 @@ import {
   type Step,
   formatLsn,
   isRowChange,
-  setTopic,
 } from '@walbus/records';
-import { type Attempt, childOf, pause, together } from '@walbus/service';
+import { type Attempt, pause } from '@walbus/service';
+import { archiveFeed } from './archive';
 import { type Context, Superseded } from './context';
 import { Gate } from './gate';
 import { Party } from './party';
@@ -25,8 +25,8 @@ import { RowError } from './write/ordered';
 import { MissingTable } from './write/tables';
 import { Target } from './write/target';
 
-const COPY_ANEW = 'Call walbus.alter_subscription_resynchronize() to copy anew. A longer retention prevents most gaps.';
-const OFFSET_COMMIT_MS = 5000;
+const COPY_ANEW =
+  'Call walbus.alter_subscription_resynchronize() to copy anew. A longer retention, or an archive_url, prevents most gaps.';
 /** While the provider's commits wait for us, marks come hundreds of times a second. */
 const IDLE_STORE_MS = 500;
 
@@ -55,6 +55,11 @@ interface Alone {
   skip: Sequence | undefined;
   /** Raised at its end, where its sequence number shows. */
   failure?: WalbusError;
+}
+
+function onlyGap(error: unknown): GapError {
+  if (error instanceof GapError) return error;
+  throw error;
 }
 
 export class Reader {
@@ -104,16 +109,22 @@ export class Reader {
     signal.addEventListener('abort', dissolve);
     if (this.limit === undefined) context.rendezvous.passed(this.lane, progress.lsn);
     try {
-      const options = {
-        brokers: context.brokers,
-        node: context.subscription.provider,
-        position: progress.position,
-        signal,
-        onIgnored,
-      };
-      await transport.follow(options, this, () => this.done);
-    } catch (error) {
-      throw error instanceof GapError ? new WalbusError(error.message, COPY_ANEW) : error;
+      const { archiveUrl, provider: node } = context.subscription;
+      while (!this.done) {
+        const gap =
+          context.hasKafka &&
+          (await transport
+            .follow(new Feed({ brokers: context.brokers, node, position: progress.position, signal, onIgnored }), this)
+            .catch(onlyGap));
+        if (this.done) return;
+        if (gap && !archiveUrl) throw new WalbusError(gap.message, COPY_ANEW);
+        if (this.alone) await this.abandon();
+        const before = progress.lsn;
+        await transport.follow(await archiveFeed(context, () => progress.position, signal), this);
+        if (gap && progress.lsn === before)
+          throw new WalbusError(`${gap.message}, and the archive ends there too`, `Start its archiver. ${COPY_ANEW}`);
+        if (gap) context.log.info(`filled a gap in lane ${this.lane} from the archive`);
+      }
     } finally {
       signal.removeEventListener('abort', dissolve);
       dissolve();
@@ -212,7 +223,9 @@ export class Reader {
     if (slice.first) await party.turn(() => target.begin(progress));
     const { skip } = alone;
     if (skip) await party.turn(() => this.skips.keep(target.session, skip, slice));
-    else await writeSlice(context, party, this.lane, slice, this.attempt.signal);
+    // A request for a copy is never skipped: the gate has acted on it already.
+    const changes = skip ? slice.changes.filter(({ op }) => op === 'sync') : slice.changes;
+    await writeSlice(context, party, this.lane, { ...slice, changes }, this.attempt.signal);
     if (!slice.sequences) return;
 
     progress.add(slice);
@@ -298,40 +311,5 @@ export class Reader {
   private async rest(ms: number): Promise<void> {
     await pause(ms, this.attempt.signal);
     this.attempt.signal.throwIfAborted();
-  }
-
-  /** For lag tools. A cluster that refuses it stops nothing. */
-  async commitOffsets(signal: AbortSignal): Promise<void> {
-    const { node, name, provider } = this.context.subscription;
-    const bus = new Bus(this.context.brokers, signal);
-    for (await pause(1000, signal); !signal.aborted; await pause(OFFSET_COMMIT_MS, signal)) {
-      const offsets = Object.entries(this.progress.position.topics).map(
-        ([set, { offset }]) => [setTopic(provider, set), offset] as const,
-      );
-      await bus
-        .commitOffsets(`walbus.apply.${node}.${name}`, Object.fromEntries(offsets))
-        .catch((error) => this.context.log.debug(`could not commit offsets: ${explain(error).message}`));
-    }
-  }
-}
-
-export async function followLane(
-  context: Context,
-  lane: string,
-  isolation: Isolation,
-  attempt: Attempt,
-): Promise<void> {
-  while (!attempt.signal.aborted) {
-    const scope = childOf(attempt.signal);
-    const { signal } = scope;
-    context.restarts.set(lane, () => scope.abort());
-    try {
-      const reader = await Reader.open(context, lane, isolation, { ...attempt, signal });
-      await together(signal, [(stop) => reader.follow(stop), (stop) => reader.commitOffsets(stop)]);
-    } catch (error) {
-      if (!signal.aborted) throw error;
-    } finally {
-      scope.abort();
-    }
   }
 }

@@ -55,7 +55,7 @@ export async function sayFarewells({ settings }: Shared, session: Session, { sig
     for (const { id, provider, brokers, ...who } of rows) {
       const bus = new Bus(brokersOf(brokers, settings), signal);
       const successor = 'SELECT FROM walbus.progress WHERE subscription_name = $1 AND source = $2';
-      if ((await session.run(successor, [who.subscription, provider])).rowCount === 0) {
+      if (bus.brokers.length > 0 && (await session.run(successor, [who.subscription, provider])).rowCount === 0) {
         await sendReport(bus, provider, {
           ...who,
           state: 'dropped',

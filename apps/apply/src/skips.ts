@@ -28,7 +28,7 @@ export class Skips {
       [id],
     );
     const bus = new Bus(context.brokers, signal);
-    for (const request of requests) {
+    for (const request of context.hasKafka ? requests : []) {
       const topic = setTopic(provider, request.set);
       if (request.offset >= (await bus.range(topic)).end) continue;
       const record = await firstRecord(bus, topic, [request.offset, offsetBy(request.offset, 1)], isAny);

@@ -51,8 +51,9 @@ function command<M, K extends keyof M>(
   load: () => Promise<M>,
   entry: K,
   options: Option[],
+  parent = program,
 ): Command {
-  const added = program.command(name).description(description);
+  const added = parent.command(name).description(description);
   for (const option of options) added.addOption(option);
   return added.action(async () => {
     const run = (await load())[entry] as (options: Options<M[K]>, ...args: string[]) => Promise<void>;
@@ -87,7 +88,7 @@ command('decoder', "publish a provider's transactions to Kafka", services.decode
 
 command('apply', "run a subscriber's subscriptions", services.apply, 'runApply', [
   database('subscriber'),
-  kafka(),
+  kafka().makeOptionMandatory(false),
   flag(
     '--synchronous-commit <mode>',
     'with off, a crash of the subscriber takes back the last moments, to be applied again',
@@ -96,6 +97,100 @@ command('apply', "run a subscriber's subscriptions", services.apply, 'runApply',
     .default('local'),
   ...serving(9472),
 ]);
+
+command(
+  'archiver',
+  'write some sets of one lane as numbered diffs, or mirror an archive; and serve it',
+  services.archiver,
+  'runArchiver',
+  [
+    flag('--dir <folder>', 'where the archive lies').makeOptionMandatory(),
+    kafka().makeOptionMandatory(false),
+    flag('--node <name>', "the provider's node", read.name),
+    flag('--set <name,...>', 'the replication sets', read.names).default(['default'], 'default'),
+    flag('--interval <time>', 'the span of a diff', read.wholeSeconds).default(60, '60s'),
+    flag(
+      '--max-interval <time>',
+      'how often an empty diff appears when idle (default: the interval)',
+      read.wholeSeconds,
+    ),
+    flag('--keep <time or number>', 'prune diffs older than this, or all but this many', read.keep),
+    flag('--continue-from <state>', 'in an empty folder, go on from this state file'),
+    flag('--format <format>', 'osc needs --database').choices(['jsonl', 'osc']).default('jsonl'),
+    database('OpenStreetMap API database').makeOptionMandatory(false),
+    flag('--upstream <url>', 'mirror this archive, and read no Kafka', read.url),
+    ...serving(9473),
+  ],
+).hook('preAction', (archiver) => {
+  const given = archiver.opts<{
+    upstream?: string;
+    kafka?: string[];
+    node?: string;
+    format: string;
+    database?: string;
+    interval: number;
+    maxInterval?: number;
+  }>();
+  if (!given.upstream && !(given.kafka && given.node)) archiver.error('error: give --kafka and --node, or --upstream');
+  if (!given.upstream && given.format === 'osc' && !given.database)
+    archiver.error('error: --format osc needs --database');
+  if ((given.maxInterval ?? Infinity) < given.interval) archiver.error('error: --max-interval is less than --interval');
+});
+
+command(
+  'snapshot',
+  'dump some sets of one lane, with the state from which their stream goes on',
+  () => import('./snapshot'),
+  'snapshot',
+  [
+    database('provider'),
+    flag('--set <name,...>', 'the replication sets', read.names).default(['default'], 'default'),
+    new Option('--out <folder>', "where to write; an archiver serves its folder's snapshot/").makeOptionMandatory(),
+    json(),
+  ],
+);
+
+const diffs = program.command('diffs').description('work with an archive and its files');
+const diffTools = () => import('./diffs');
+const out = (): Option => new Option('-o, --out <file>', 'instead of standard output; compressed if it ends in .gz');
+const moment = (flags: string, description: string): Option =>
+  new Option(flags, description).argParser(read.time).makeOptionMandatory();
+const LOCATION = ['<archive>', 'its folder or URL'] as const;
+
+command(
+  'simplify',
+  'reduce full history to one change for each row or object',
+  diffTools,
+  'simplify',
+  [out()],
+  diffs,
+).argument('<files...>', 'in order');
+command('merge', 'join diffs, keeping their full history', diffTools, 'merge', [out()], diffs).argument(
+  '<files...>',
+  'in order',
+);
+command(
+  'extract',
+  'make one diff for a span of time',
+  diffTools,
+  'extract',
+  [moment('--from <time>', 'after this'), moment('--to <time>', 'up to this'), out()],
+  diffs,
+).argument(...LOCATION);
+command('check', 'look for gaps and damage; exit 1 if there are any', diffTools, 'check', [json()], diffs).argument(
+  ...LOCATION,
+);
+command(
+  'follow',
+  'print each diff as it appears',
+  diffTools,
+  'follow',
+  [
+    new Option('--state <file>', 'where to resume from; it is updated after each diff'),
+    new Option('--once', 'stop at the newest diff'),
+  ],
+  diffs,
+).argument(...LOCATION);
 
 command(
   'status',

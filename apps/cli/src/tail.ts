@@ -1,6 +1,15 @@
 import { once } from 'node:events';
 import { Bus, Feed, type Start, startingPosition } from '@walbus/bus';
-import { type Change, Progress, type Row, type Slice, formatLsn, setTopic, tableLabel } from '@walbus/records';
+import {
+  type Change,
+  Progress,
+  type Row,
+  type Slice,
+  formatLine,
+  formatLsn,
+  setTopic,
+  tableLabel,
+} from '@walbus/records';
 import { printable } from './columns';
 
 interface Options {
@@ -47,15 +56,6 @@ function forPeople({ transaction: { time, origin, xid }, lsn, changes, first, se
   return lines.map((line) => `${line}\n`).join('');
 }
 
-/** One line for a transaction; several for one that is large, of which only the last has `seq`. */
-function asJson({ transaction: { node, origin, epoch, xid, time }, lsn, changes, first, sequences }: Slice): string {
-  const numbers = sequences && {
-    seq: sequences[0]!.offset,
-    sequences: Object.fromEntries(sequences.map(({ set, offset }) => [set, offset])),
-  };
-  return `${JSON.stringify({ ...numbers, kind: 'transaction', node, origin, epoch, xid, lsn: formatLsn(lsn), time, first, last: !!sequences, changes })}\n`;
-}
-
 export async function tail({ kafka, node, set: sets, from, limit = Infinity, follow, json }: Options): Promise<void> {
   const { signal } = new AbortController();
   const bus = new Bus(kafka);
@@ -73,7 +73,7 @@ export async function tail({ kafka, node, set: sets, from, limit = Infinity, fol
       if (step.kind === 'abort' && !early)
         text += json ? '{"kind":"abort"}\n' : '  cut short here: it comes again, whole\n';
       if (step.kind !== 'slice' || (early &&= from.at === 'time' && step.transaction.time < from.time)) continue;
-      text += json ? asJson(step) : forPeople(step);
+      text += json ? formatLine(step) : forPeople(step);
       if (step.sequences && --limit === 0) break;
     }
     if (!process.stdout.write(text)) await once(process.stdout, 'drain');

@@ -67,3 +67,15 @@ export function start(given: string): Start {
   }
   return { at: 'time', time: time(ago === undefined ? given : new Date(Date.now() - ago).toISOString()) };
 }
+
+export function wholeSeconds(text: string): number {
+  const seconds = duration(text) / 1000;
+  if (!Number.isInteger(seconds) || seconds < 1)
+    throw new InvalidArgumentError('Give whole seconds, such as 60s or 1m.');
+  return seconds;
+}
+
+export const keep = (text: string): object =>
+  /^\s*\d+\s*$/.test(text) ? { diffs: count(text) } : { seconds: wholeSeconds(text) };
+
+export const url = reader(z.url({ protocol: /^https?$/ }), 'a URL such as http://host:9473/');

@@ -5,3 +5,4 @@ export * from './reports';
 export * from './seek';
 export * from './transport';
 export * from './start';
+export * from './steps.controller';

@@ -2,8 +2,8 @@
 // one run at a time; if it throws, following ends with that error and nothing later is delivered.
 import { Catch, type RpcExceptionFilter } from '@nestjs/common';
 import { type CustomTransportStrategy, Server } from '@nestjs/microservices';
+import type { Step } from '@walbus/records';
 import { type Observable, lastValueFrom, throwError } from 'rxjs';
-import { Feed, type FeedOptions } from './feed';
 
 export const STEPS = 'walbus.steps';
 
@@ -15,15 +15,27 @@ export class KeepError implements RpcExceptionFilter {
   }
 }
 
+/** A Feed, or anything else that gives the same steps. It has ended when it gives nothing. */
+export interface StepSource {
+  next(): Promise<Step[] | undefined>;
+  close(): void;
+}
+
+export interface StepConsumer {
+  take(steps: Step[]): Promise<void>;
+  /** Ends the following. */
+  done?: boolean;
+}
+
 export class LaneTransport extends Server implements CustomTransportStrategy {
-  private readonly feeds = new Set<Feed>();
+  private readonly sources = new Set<StepSource>();
 
   listen(ready: () => void): void {
     ready();
   }
 
   close(): void {
-    for (const feed of this.feeds) feed.close();
+    for (const source of this.sources) source.close();
   }
 
   on(): void {
@@ -31,23 +43,22 @@ export class LaneTransport extends Server implements CustomTransportStrategy {
   }
 
   unwrap<T>(): T {
-    return [...this.feeds] as T;
+    return [...this.sources] as T;
   }
 
-  /** Runs until `done`, an error or the signal. The handler gets `context` as its @Ctx(). */
-  async follow(options: FeedOptions, context: object, done: () => boolean = () => false): Promise<void> {
-    const handler = this.getHandlerByPattern(STEPS);
-    if (!handler) throw new Error(`no controller handles ${STEPS}`);
-    const feed = new Feed(options);
-    this.feeds.add(feed);
+  /** The handler gets `consumer` as its @Ctx(). */
+  async follow(source: StepSource, consumer: StepConsumer): Promise<void> {
+    this.sources.add(source);
     try {
-      while (!done()) {
-        const outcome: unknown = await handler(await feed.next(), context);
+      const handler = this.getHandlerByPattern(STEPS);
+      if (!handler) throw new Error(`no controller handles ${STEPS}`);
+      for (let steps; !consumer.done && (steps = await source.next());) {
+        const outcome: unknown = await handler(steps, consumer);
         await lastValueFrom(this.transformToObservable(outcome), { defaultValue: undefined });
       }
     } finally {
-      this.feeds.delete(feed);
-      feed.close();
+      this.sources.delete(source);
+      source.close();
     }
   }
 }

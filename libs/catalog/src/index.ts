@@ -1,2 +1,3 @@
 export * from './install';
 export * from './node';
+export * from './snapshot';

@@ -11,3 +11,4 @@ export * from './step';
 export * from './topic-tail';
 export * from './topics';
 export * from './watermarks';
+export * from './line';

@@ -112,6 +112,7 @@ export class Merger {
       first: open.first,
       sequences,
     };
+    if (open.first && !last) slice.sets = open.carriers.map(({ set }) => set);
     open.first = false;
     if (last) this.open = undefined;
     return slice;

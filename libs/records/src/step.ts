@@ -19,6 +19,8 @@ export interface Slice {
   lsn: Lsn;
   changes: Change[];
   first: boolean;
+  /** The sets that carry it, where `sequences` cannot tell yet. */
+  sets?: string[];
   /** Present on the last slice: one for each set that carries the transaction, in the order of their names. */
   sequences: Sequence[] | undefined;
 }

@@ -67,7 +67,8 @@ async function finish(context: Context, session: Session, stage: string, signal:
   if (stage === 'ready') return;
   // The provider must know of us before anyone is told that we are ready, or it would not wait for us.
   const subscription = (await readSubscriptions(session)).find((each) => each.id === id) ?? context.subscription;
-  await sendReport(new Bus(context.brokers, signal), provider, { ...reportOf(subscription, false), error: null });
+  if (context.hasKafka)
+    await sendReport(new Bus(context.brokers, signal), provider, { ...reportOf(subscription, false), error: null });
   await session.transaction(async () => {
     await session.run(`DELETE FROM walbus.subscription_problem WHERE sub_id = $1 AND part = 'copy'`, [id]);
     await session.run(`UPDATE walbus.subscription SET sub_stage = 'ready' WHERE sub_id = $1 AND sub_revision = $2`, [

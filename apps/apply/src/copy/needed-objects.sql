@@ -19,4 +19,4 @@ WITH RECURSIVE needed (classid, objid, whole) AS (
 )
 SELECT DISTINCT classid, objid, type, object_names AS names, object_args AS arguments
 FROM needed, pg_identify_object_as_address(classid, objid, 0)
-WHERE type <> 'composite type'
+WHERE type NOT IN ('composite type', 'toast table') AND object_names[1] IS DISTINCT FROM 'pg_toast'

@@ -1,29 +1,34 @@
 // Copies every table that waits for it, from one snapshot. The first round also gives the subscription its positions.
 import { Bus, positionAt } from '@walbus/bus';
-import { type WalbusError, explain } from '@walbus/errors';
+import { type Snapshot, type SourceTable, subscribedTables, takeSnapshot } from '@walbus/catalog';
+import { Source } from '@walbus/diffs';
+import { WalbusError, explain } from '@walbus/errors';
 import type { Session } from '@walbus/postgres';
 import { type Lsn, type Position, type TableName, formatLsn, tableKey, tableLabel } from '@walbus/records';
 import { type Attempt, pause } from '@walbus/service';
+import { archiveEnd, loadSnapshot, notArchived } from '../archive';
 import { type Context, Superseded } from '../context';
 import { describeSets, latestMark, notDecoding } from '../prepare';
 import { Tables } from '../write/tables';
 import { replicaSession } from '../write/target';
-import { type Snapshot, takeSnapshot } from './snapshot';
 import { createStructure, dumpStructure } from './structure';
-import { type SourceTable, type TableCopy, copyRows } from './table-copy';
+import { type TableCopy, copyRows } from './table-copy';
 
 const PATIENCE_MS = 5000;
 
-function subscribedTables(provider: Session, sets: string[]): Promise<SourceTable[]> {
-  return provider.rows<SourceTable>(
-    `SELECT relid AS id, nspname AS schema, t.relname AS table, lane, att_list AS columns, key, row_filter AS filter, relkind = 'p' AS partitioned
-     FROM walbus.subscribed_tables($1) t JOIN pg_class c ON c.oid = relid ORDER BY relpages DESC`,
-    [sets],
-  );
-}
-
 export async function copyRound(context: Context, session: Session, first: boolean, attempt: Attempt): Promise<void> {
   const { signal } = attempt;
+  if (!context.subscription.dsn) {
+    const withData = await session.value<boolean>(
+      'SELECT sub_copy_request IS NOT NULL FROM walbus.subscription WHERE sub_id = $1',
+      [context.subscription.id],
+    );
+    if (first) return loadSnapshot(context, withData!, signal);
+    throw new WalbusError(
+      'a table needs a copy, and there is no provider_dsn',
+      'Serve a new snapshot, and call walbus.alter_subscription_resynchronize().',
+    );
+  }
   const { session: provider, node, instance } = await context.toProvider(signal);
   if (first) {
     const positions = await markPositions(context, provider, node, instance, signal);
@@ -38,7 +43,10 @@ export async function copyRound(context: Context, session: Session, first: boole
   if (ready.length > 0 || sequencesOnly) {
     await session.transaction(() => claim(id, session, ready, null));
     context.restartReaders();
-    const snapshot = await takeSnapshot(dsn, signal);
+    const snapshot = await takeSnapshot(dsn, signal).catch(async (error) => {
+      await session.run(`UPDATE walbus.table_sync SET status = 'i' WHERE sub_id = $1 AND status = 'd'`, [id]);
+      throw error;
+    });
     await session.run(`UPDATE walbus.table_sync SET lsn = $2 WHERE sub_id = $1 AND status = 'd'`, [
       id,
       formatLsn(snapshot.lsn),
@@ -67,6 +75,12 @@ async function markPositions(
   instance: string,
   signal: AbortSignal,
 ): Promise<Map<string, Position>> {
+  if (!context.hasKafka) {
+    const { lane, position } = await archiveEnd(context, new Source(context.subscription.archiveUrl!, signal));
+    const lacking = context.subscription.sets.filter((set) => !Object.hasOwn(position.topics, set));
+    if (lacking.length > 0) throw notArchived(lacking);
+    return new Map([[lane, position]]);
+  }
   const bus = new Bus(context.brokers, signal);
   const positions = new Map<string, Position>();
   for (const set of await describeSets(provider, context.subscription.sets)) {
@@ -146,11 +160,12 @@ function waitingTables(session: Session, id: number): Promise<TableName[]> {
 
 /** A request for a table that has been renamed since passes to its new name. One for a table that has left its sets ends. */
 async function dropUnpublished(
-  { subscription: { id }, log }: Context,
+  context: Context,
   session: Session,
   provider: Session,
   listed: SourceTable[],
 ): Promise<void> {
+  const { id } = context.subscription;
   const published = new Set(listed.map(tableKey));
   for (const table of (await waitingTables(session, id)).filter((each) => !published.has(tableKey(each)))) {
     const former = await provider.value<string>(
@@ -159,12 +174,14 @@ async function dropUnpublished(
       [table.schema, table.table],
     );
     const renamed = listed.find((each) => String(each.id) === former);
-    if (!renamed) log.warn(`table ${tableLabel(table)} is not copied: it is in none of the subscribed sets`);
+    if (!renamed) context.log.warn(`table ${tableLabel(table)} is not copied: it is in none of the subscribed sets`);
     await session.run(
-      `WITH gone AS (DELETE FROM walbus.table_sync WHERE (sub_id, nspname, relname) = ($1, $2, $3) RETURNING replace)
+      `WITH gone AS (DELETE FROM walbus.table_sync WHERE (sub_id, nspname, relname) = ($1, $2, $3) RETURNING replace),
+            readers AS (UPDATE walbus.reader_progress SET revision = revision + 1, origin = NULL WHERE sub_id = $1)
        SELECT walbus.queue_copy($1, $4, $5, replace) FROM gone WHERE $4::name IS NOT NULL`,
       [id, table.schema, table.table, renamed?.schema, renamed?.table],
     );
+    context.restartReaders();
   }
 }
 
@@ -235,11 +252,8 @@ async function awaitReaders(
 }
 
 async function copySequences({ subscription }: Context, session: Session, provider: Session): Promise<void> {
-  const values = await provider.value<string | null>(
-    `SELECT json_agg(json_build_object('schema', nspname, 'name', relname, 'value', walbus.advance_sequence(seqoid, true)::text))::text
-     FROM (SELECT DISTINCT set_seqoid AS seqoid FROM walbus.replication_set_seq JOIN walbus.replication_set USING (set_id)
-           JOIN pg_sequence ON seqrelid = set_seqoid WHERE set_name = ANY ($1)) tracked, walbus.name_of(seqoid)`,
-    [subscription.sets],
+  const values = JSON.stringify(
+    await provider.rows('SELECT * FROM walbus.advanced_sequences($1)', [subscription.sets]),
   );
   await session.run(
     `SELECT walbus.apply_sequence(schema, name, value) FROM json_to_recordset($1) AS given (schema text, name text, value bigint)

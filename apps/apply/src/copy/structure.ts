@@ -5,13 +5,13 @@ import { mkdtemp, rm, writeFile } from 'node:fs/promises';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { promisify } from 'node:util';
+import type { Snapshot } from '@walbus/catalog';
 import { WalbusError, sqlState, within } from '@walbus/errors';
 import { type Session, forClientProgram, qualified } from '@walbus/postgres';
 import type { TableName } from '@walbus/records';
 import type { Context } from '../context';
 import { replicaSession } from '../write/target';
 import NEEDED_OBJECTS from './needed-objects.sql';
-import type { Snapshot } from './snapshot';
 
 const [UNDEFINED_TABLE, NO_SUCH_KEY, VIOLATED] = ['42P01', '42830', '23503'];
 

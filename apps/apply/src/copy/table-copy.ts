@@ -1,27 +1,18 @@
 // COPY from a provider's snapshot into the subscriber. A table's rows and its new state commit together. Only an
 // empty table is filled in pieces, and each piece leaves its transaction id, so that a new attempt can take it back.
 import { pipeline } from 'node:stream/promises';
-import { WalbusError, explain, within } from '@walbus/errors';
-import { type Session, identifier, identifiers, literal, qualified } from '@walbus/postgres';
-import { type TableName, formatLsn, tableLabel } from '@walbus/records';
+import { STORAGE, type Snapshot, type SourceTable, joinSnapshot, openTable } from '@walbus/catalog';
+import { type WalbusError, explain, within } from '@walbus/errors';
+import { type Session, identifier, identifiers, literal } from '@walbus/postgres';
+import { formatLsn, tableLabel } from '@walbus/records';
 import { childOf, pause, together } from '@walbus/service';
 import { type Context, Superseded } from '../context';
 import { type Table, Tables, matches } from '../write/tables';
 import { Target } from '../write/target';
-import { type Snapshot, joinSnapshot } from './snapshot';
 
 /** 8 MB: smaller pieces are not worth a session. */
 const PIECE_BLOCKS = 1024;
 const NEWLINE = 0x0a;
-
-export interface SourceTable extends TableName {
-  id: number;
-  lane: string;
-  columns: string[];
-  key: string[];
-  filter: string | null;
-  partitioned: boolean;
-}
 
 export interface TableCopy extends SourceTable {
   token: string;
@@ -45,8 +36,6 @@ interface Piece {
 
 const claimOf = (id: number, { schema, table, token }: TableCopy): string =>
   `(sub_id, nspname, relname, token, status) = (${id}, ${literal(schema)}, ${literal(table)}, ${token}, 'd')`;
-
-const STORAGE = `FROM pg_class WHERE relkind = 'r' AND oid IN (SELECT $1::oid UNION SELECT relid FROM pg_partition_tree($1::oid))`;
 
 export async function copyRows(
   context: Context,
@@ -161,18 +150,9 @@ async function copyPiece(
   const { id, name, provider, policy } = context.subscription;
   const { copy, table, mode } = job;
   const { session } = target;
-  const from = `${copy.partitioned ? '' : 'ONLY '}${qualified(copy)}`;
   // The savepoint gives the table's lock back, or a long copy would keep DDL from every table done so far.
-  await source.run(`SAVEPOINT piece; LOCK TABLE ${from} IN ACCESS SHARE MODE`);
-  const rewritten = `SELECT ${literal(qualified(copy))}::regclass <> $1::oid OR EXISTS (SELECT ${STORAGE} AND relfilenode <> pg_relation_filenode(oid))`;
-  if (await source.value(rewritten, [copy.id])) {
-    throw new WalbusError(
-      'it was rewritten or truncated after the snapshot',
-      'It is copied again from a new one.',
-      true,
-    );
-  }
-
+  await source.run('SAVEPOINT piece');
+  const from = await openTable(source, copy);
   const columns = table.writable(copy.columns).map((column) => column.name);
   const merging = mode === 'merge' && copy.key.length > 0 && policy !== 'error';
   await session.run(`BEGIN; SET LOCAL enable_seqscan = on; ${tagOrigin(provider)}`);
@@ -183,7 +163,7 @@ async function copyPiece(
     );
 
   const rows = source.copyOut(
-    `COPY (SELECT ${identifiers(columns)} FROM ${from} AS source WHERE (${copy.filter ?? 'true'})${blocks}) TO STDOUT`,
+    `COPY (SELECT ${identifiers(columns)} FROM ${from} WHERE (${copy.filter ?? 'true'})${blocks}) TO STDOUT`,
   );
   const list = columns.length > 0 ? `(${identifiers(columns)})` : '';
   const into = session.copyIn(`COPY ${merging ? 'pg_temp.walbus_copy' : table.name} ${list} FROM STDIN`);

@@ -6,6 +6,7 @@ import {
   type Ddl,
   type SequenceValue,
   type Slice,
+  type TableChange,
   type TableName,
   isRowChange,
   tableKey,
@@ -19,6 +20,8 @@ const [EXISTS_ALREADY, DOES_NOT_EXIST] = ['42P07', '42704'];
 
 export const concerns = (named: string[], subscribed: string[]): boolean =>
   named.some((set) => subscribed.includes(set));
+
+const caused = (change: Change): change is TableChange => 'by' in change && change.by !== undefined;
 
 /** Neighbouring rows stay together, and so do neighbouring truncates. */
 function runsOf(changes: Change[]): Change[][] {
@@ -55,11 +58,21 @@ export async function writeSlice(
       }
       continue;
     }
-    // The command has run here too, so what it did itself must not be done again.
-    const repeated = (change: Change): boolean =>
-      'by' in change && change.by !== undefined && (!isRowChange(change) || party.written.has(tableKey(change)));
-    const changes = party.ran.has(lane) ? run.filter((change) => !repeated(change)) : run;
-    if (changes.length > 0) await party.turn(() => writeRun(context, target, { ...slice, changes }));
+    await party.turn(async () => {
+      let changes = run;
+      if (party.ran.has(lane) && run.some(caused)) {
+        await target.tables.refresh([
+          ...new Map(run.filter(caused).map((change) => [tableKey(change), change])).values(),
+        ]);
+        // The command has run here too, so what it did itself must not be done again, also under a name that it then changed.
+        changes = run.filter(
+          (change) =>
+            !caused(change) ||
+            (isRowChange(change) && !party.written.has(tableKey(change)) && target.tables.find(change)),
+        );
+      }
+      if (changes.length > 0) await writeRun(context, target, { ...slice, changes });
+    });
   }
 }
 

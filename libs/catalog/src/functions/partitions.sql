@@ -55,11 +55,14 @@ BEGIN
   LOOP
     stale := false;
     FOR new IN
-      SELECT leaf, c.relfilenode <> c.oid AS rewritten, t.xmin = i.xmin AS born_here
+      SELECT leaf, c.relfilenode <> c.oid AS rewritten, t.xmin = i.xmin AS born_here,
+             c.relreplident <> 'f' AND (SELECT relreplident = 'f' FROM pg_class WHERE oid = root) AS needs_full
       FROM walbus.partitions_of(root) JOIN pg_class c ON c.oid = leaf JOIN pg_type t ON t.oid = c.reltype
       JOIN pg_inherits i ON i.inhrelid = leaf WHERE NOT watched
     LOOP
-      stale := stale OR new.rewritten OR NOT new.born_here AND pg_relation_size(new.leaf) > 0;
+      -- A partition does not inherit its replica identity.
+      IF new.needs_full THEN EXECUTE format('ALTER TABLE %s REPLICA IDENTITY FULL', new.leaf); END IF;
+      stale := stale OR new.rewritten OR (new.needs_full OR NOT new.born_here) AND pg_relation_size(new.leaf) > 0;
     END LOOP;
     PERFORM walbus.watch_partitions(root, true);
     IF stale THEN PERFORM walbus.request_copy(root, NULL, true); END IF;

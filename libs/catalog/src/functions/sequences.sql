@@ -120,3 +120,10 @@ BEGIN
     PERFORM walbus.send_sequence(relation, value);
   END IF;
 END $$;
+
+-- Fresh values for a copy of some sets.
+CREATE OR REPLACE FUNCTION walbus.advanced_sequences(sets text[]) RETURNS TABLE (schema text, name text, value text) LANGUAGE sql AS $$
+  SELECT nspname::text, relname::text, walbus.advance_sequence(seqoid, true)::text
+  FROM (SELECT DISTINCT set_seqoid AS seqoid FROM walbus.replication_set_seq JOIN walbus.replication_set USING (set_id)
+        JOIN pg_sequence ON seqrelid = set_seqoid WHERE set_name = ANY (sets)) tracked, walbus.name_of(seqoid)
+$$;

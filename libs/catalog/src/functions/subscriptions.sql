@@ -17,6 +17,9 @@ CREATE OR REPLACE FUNCTION walbus.check_subscription(id oid) RETURNS void LANGUA
     (sub_conflict_resolution ~ '^keep_local$|_update_wins$' AND NOT current_setting('track_commit_timestamp')::boolean,
      format('conflict_resolution %s needs to know who wrote a row and when', sub_conflict_resolution),
      'Set track_commit_timestamp = on and restart this server.'),
+    (sub_archive_url !~* '^\s*https?://', 'archive_url is not an HTTP URL', 'Write it like http://host:9473/.'),
+    (sub_provider_dsn = '' AND (sub_synchronize_structure OR sub_archive_url IS NULL), 'that needs a provider_dsn',
+     'Give one, or else an archive_url and tables that exist.'),
     (sub_copy_jobs NOT BETWEEN 1 AND 32, format('copy_jobs cannot be %s', sub_copy_jobs), 'Give 1 to 32.'),
     (sub_kafka_brokers !~ '^\s*[^\s,/@]+:\d+(\s*,\s*[^\s,/@]+:\d+)*[\s,]*$', 'kafka_brokers is not a list of addresses',
      'Write host:port, or several with commas between them.')
@@ -27,7 +30,7 @@ CREATE OR REPLACE FUNCTION walbus.check_subscription(id oid) RETURNS void LANGUA
                        'Two subscriptions to one provider may not share a set.', 'duplicate_object')
   FROM walbus.subscription this, walbus.subscription other, unnest(other.sub_replication_sets) shared
   WHERE this.sub_id = id AND other.sub_id <> id AND shared = ANY (this.sub_replication_sets)
-    AND (other.sub_origin = this.sub_origin OR other.sub_provider_dsn = this.sub_provider_dsn);
+    AND (other.sub_origin = this.sub_origin OR other.sub_provider_dsn = nullif(this.sub_provider_dsn, ''));
 $$;
 
 -- Once this commits, a reader that runs by the old settings can commit nothing more.
@@ -38,26 +41,28 @@ CREATE OR REPLACE FUNCTION walbus.revise_subscription(id oid) RETURNS boolean LA
 $$;
 
 CREATE OR REPLACE FUNCTION walbus.create_subscription(
-  subscription_name name, provider_dsn text, replication_sets text[] = '{default,default_insert_only,ddl_sql}',
+  subscription_name name, provider_dsn text = NULL, replication_sets text[] = '{default,default_insert_only,ddl_sql}',
   synchronize_structure boolean = false, synchronize_data boolean = true, forward_origins text[] = '{all}',
   apply_delay interval = '0', force_text_transfer boolean = false,
-  conflict_resolution text = 'apply_remote', copy_jobs int = 1, kafka_brokers text = NULL
+  conflict_resolution text = 'apply_remote', copy_jobs int = 1, kafka_brokers text = NULL, archive_url text = NULL
 ) RETURNS oid LANGUAGE plpgsql AS $$
 DECLARE
   node oid := (walbus.this_node()).node_id;
   id oid;
 BEGIN
-  PERFORM walbus.check_given('subscription_name', nullif(subscription_name, '')), walbus.check_dsn(provider_dsn),
+  PERFORM walbus.check_given('subscription_name', nullif(subscription_name, '')),
           walbus.check_given('the first of replication_sets', replication_sets[1]),
           walbus.check_given('an option', (synchronize_structure::text || synchronize_data || forward_origins::text || apply_delay
                                            || force_text_transfer || conflict_resolution || copy_jobs));
+  PERFORM walbus.check_dsn(provider_dsn) WHERE provider_dsn <> '' OR archive_url IS NULL;
   INSERT INTO walbus.subscription (
     sub_name, sub_target, sub_target_if, sub_replication_sets, sub_forward_origins, sub_apply_delay, sub_force_text_transfer,
-    sub_provider_dsn, sub_synchronize_structure, sub_copy_request, sub_conflict_resolution, sub_copy_jobs, sub_kafka_brokers)
+    sub_provider_dsn, sub_synchronize_structure, sub_copy_request, sub_conflict_resolution, sub_copy_jobs, sub_kafka_brokers,
+    sub_archive_url)
   SELECT subscription_name, node, node_local_interface,
          ARRAY(SELECT wanted FROM unnest(replication_sets) WITH ORDINALITY given (wanted, place) GROUP BY 1 ORDER BY min(place)),
-         forward_origins, apply_delay, force_text_transfer, provider_dsn, synchronize_structure,
-         CASE WHEN synchronize_data THEN 'missing' END, conflict_resolution, copy_jobs, kafka_brokers
+         forward_origins, apply_delay, force_text_transfer, coalesce(provider_dsn, ''), synchronize_structure,
+         CASE WHEN synchronize_data THEN 'missing' END, conflict_resolution, copy_jobs, kafka_brokers, archive_url
   FROM walbus.local_node ON CONFLICT DO NOTHING RETURNING sub_id INTO id;
   IF NOT FOUND THEN
     PERFORM walbus.refuse(format('subscription %s exists already', subscription_name), 'Choose another name.', 'duplicate_object');
@@ -71,20 +76,20 @@ DECLARE
   target walbus.subscription;
 BEGIN
   IF ifexists AND NOT EXISTS (SELECT FROM walbus.subscription WHERE sub_name = subscription_name) THEN RETURN 0; END IF;
-  target := walbus.subscription_named(subscription_name);
+  target := walbus.lock_subscription(subscription_name);
   INSERT INTO walbus.farewell (node_name, sub_name, provider_node, kafka_brokers)
   SELECT (walbus.this_node()).node_name, subscription_name, node_name, target.sub_kafka_brokers
   FROM walbus.node WHERE node_id = target.sub_origin;
-  -- In the order in which apply locks them.
-  DELETE FROM walbus.reader_progress WHERE sub_id = target.sub_id;
   DELETE FROM walbus.subscription WHERE sub_id = target.sub_id;
   DELETE FROM walbus.node
   WHERE node_id = target.sub_origin AND NOT EXISTS (SELECT FROM walbus.subscription WHERE sub_origin = target.sub_origin);
   RETURN 1;
 END $$;
 
+-- Main readers first: a handover holds one while it waits for the catch-up reader, where PostgreSQL sees no deadlock.
 CREATE OR REPLACE FUNCTION walbus.lock_subscription(subscription_name name) RETURNS walbus.subscription LANGUAGE sql AS $$
-  SELECT 1 FROM walbus.reader_progress WHERE sub_id = (walbus.subscription_named(subscription_name)).sub_id FOR UPDATE;
+  SELECT 1 FROM walbus.reader_progress WHERE sub_id = (walbus.subscription_named(subscription_name)).sub_id
+  ORDER BY reader DESC, lane_name FOR UPDATE;
   SELECT * FROM walbus.subscription WHERE sub_id = (walbus.subscription_named(subscription_name)).sub_id FOR NO KEY UPDATE;
   SELECT * FROM walbus.subscription_named(subscription_name);
 $$;
@@ -111,7 +116,7 @@ END $$;
 -- NULL keeps a setting. An empty kafka_brokers goes back to the cluster that apply was started with.
 CREATE OR REPLACE FUNCTION walbus.alter_subscription(
   subscription_name name, conflict_resolution text = NULL, apply_delay interval = NULL, forward_origins text[] = NULL,
-  copy_jobs int = NULL, kafka_brokers text = NULL
+  copy_jobs int = NULL, kafka_brokers text = NULL, archive_url text = NULL
 ) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
   id oid := (walbus.lock_subscription(subscription_name)).sub_id;
@@ -119,7 +124,8 @@ BEGIN
   UPDATE walbus.subscription
   SET sub_conflict_resolution = coalesce(conflict_resolution, sub_conflict_resolution),
       sub_apply_delay = coalesce(apply_delay, sub_apply_delay), sub_forward_origins = coalesce(forward_origins, sub_forward_origins),
-      sub_copy_jobs = coalesce(copy_jobs, sub_copy_jobs), sub_kafka_brokers = nullif(coalesce(kafka_brokers, sub_kafka_brokers), '')
+      sub_copy_jobs = coalesce(copy_jobs, sub_copy_jobs), sub_kafka_brokers = nullif(coalesce(kafka_brokers, sub_kafka_brokers), ''),
+      sub_archive_url = nullif(coalesce(archive_url, sub_archive_url), '')
   WHERE sub_id = id;
   RETURN walbus.revise_subscription(id);
 END $$;
@@ -162,7 +168,8 @@ END $$;
 CREATE OR REPLACE FUNCTION walbus.queue_copy(id oid, nspname name, relname name, replace boolean) RETURNS void LANGUAGE sql AS $$
   INSERT INTO walbus.table_sync AS t (sub_id, nspname, relname, replace) VALUES (id, nspname, relname, replace)
   ON CONFLICT ON CONSTRAINT table_sync_pkey
-  DO UPDATE SET status = 'i', token = t.token + 1, replace = excluded.replace OR t.replace AND t.status <> 'r'
+  DO UPDATE SET status = 'i', token = t.token + 1, replace = excluded.replace OR t.replace AND t.status <> 'r',
+                flowing = NOT excluded.replace AND (t.status = 'r' OR t.flowing)
 $$;
 
 CREATE OR REPLACE FUNCTION walbus.alter_subscription_synchronize(subscription_name name, truncate boolean = false) RETURNS boolean
@@ -236,7 +243,7 @@ BEGIN
     INSERT INTO walbus.node (node_name) VALUES (provider) ON CONFLICT DO NOTHING;
     node := walbus.node_named(provider);
     interface := (SELECT min(if_id) FROM walbus.node_interface WHERE if_nodeid = node AND if_dsn = target.sub_provider_dsn);
-    IF interface IS NULL THEN
+    IF interface IS NULL AND target.sub_provider_dsn <> '' THEN
       interface := walbus.alter_node_add_interface(
         provider, CASE WHEN EXISTS (SELECT FROM walbus.node_interface WHERE if_nodeid = node) THEN format('subscription_%s', id) ELSE provider END::name,
         target.sub_provider_dsn);

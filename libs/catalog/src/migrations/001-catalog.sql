@@ -132,6 +132,7 @@ CREATE TABLE walbus.subscription (
   sub_conflict_resolution text NOT NULL,
   sub_copy_jobs int NOT NULL,
   sub_kafka_brokers text,
+  sub_archive_url text,
   sub_stage text NOT NULL DEFAULT 'new' CHECK (sub_stage IN ('new', 'copying', 'ready')),
   -- Which of the subscribed tables apply is to queue for a copy.
   sub_copy_request text CHECK (sub_copy_request IN ('sequences', 'missing', 'replace missing', 'replace all')),
@@ -160,6 +161,8 @@ CREATE TABLE walbus.table_sync (
   relname name,
   status "char" NOT NULL DEFAULT 'i',
   replace boolean NOT NULL,
+  -- It was replicating, and the copy removes no row: so the main reader keeps it up to the snapshot.
+  flowing boolean NOT NULL DEFAULT false,
   -- Changes with each request and each attempt, so that an outdated copy cannot finish.
   token bigint NOT NULL DEFAULT 0,
   lane_name text,

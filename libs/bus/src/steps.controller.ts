@@ -1,14 +1,13 @@
 import { Controller, UseFilters } from '@nestjs/common';
 import { Ctx, EventPattern, Payload } from '@nestjs/microservices';
-import { KeepError, STEPS } from '@walbus/bus';
 import type { Step } from '@walbus/records';
-import type { Reader } from './reader';
+import { KeepError, STEPS, type StepConsumer } from './transport';
 
 @Controller()
 @UseFilters(new KeepError())
 export class StepsController {
   @EventPattern(STEPS)
-  take(@Payload() steps: Step[], @Ctx() reader: Reader): Promise<void> {
-    return reader.take(steps);
+  take(@Payload() steps: Step[], @Ctx() consumer: StepConsumer): Promise<void> {
+    return consumer.take(steps);
   }
 }

@@ -1,0 +1,38 @@
+import { join } from 'node:path';
+import { Inject, Injectable } from '@nestjs/common';
+import { Folder, type Format } from '@walbus/diffs';
+
+/** A class only so that it can be injected. */
+export abstract class ArchiverSettings {
+  abstract dir: string;
+  abstract upstream?: string;
+  abstract kafka: string[];
+  abstract node: string;
+  abstract set: string[];
+  /** In seconds. */
+  abstract interval: number;
+  abstract maxInterval?: number;
+  abstract keep?: { diffs: number } | { seconds: number };
+  abstract continueFrom?: string;
+  abstract format: Format;
+  abstract database?: string;
+}
+
+export interface Tier {
+  name: string;
+  folder: Folder;
+  seconds: number;
+}
+
+/** The diffs as they are written, then those merged from them, each from the one before. */
+@Injectable()
+export class Archive {
+  readonly tiers: [Tier, ...Tier[]];
+
+  constructor(@Inject(ArchiverSettings) { dir, interval, upstream }: ArchiverSettings) {
+    const merged = Object.entries({ hour: 3600, day: 86_400 })
+      .filter(([, seconds]) => upstream || seconds > interval)
+      .map(([name, seconds]) => ({ name, seconds, folder: new Folder(join(dir, name)) }));
+    this.tiers = [{ name: '', seconds: interval, folder: new Folder(dir) }, ...merged];
+  }
+}

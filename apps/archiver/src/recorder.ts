@@ -1,0 +1,203 @@
+// Turns a lane's steps into diffs. Transactions gather in a spool file, and become a diff when the clock passes their
+// boundary. The state file holds the position, so a restart simply gathers them again.
+import { closeSync, createReadStream, ftruncateSync, openSync, writeFileSync } from 'node:fs';
+import { readFile } from 'node:fs/promises';
+import { join } from 'node:path';
+import { Bus, Feed, type LaneTransport, latestMarks, startingPosition } from '@walbus/bus';
+import { type Folder, type Place, type State, parseState, secondsOf } from '@walbus/diffs';
+import { WalbusError, explain, within } from '@walbus/errors';
+import { GapError, Progress, type Slice, type Step, formatLine, otherDatabase, setTopic } from '@walbus/records';
+import type { Attempt, Log } from '@walbus/service';
+import type { Counter } from 'prom-client';
+import { editsOf, osmChange } from './api-database';
+import type { ArchiverSettings } from './archive';
+import { type Calendar, boundaryOf, nextStamp } from './calendar';
+
+export interface Recording {
+  settings: ArchiverSettings;
+  folder: Folder;
+  transport: LaneTransport;
+  log: Log;
+  ignored: Counter<'topic' | 'reason'>;
+  transactions: Counter;
+}
+
+function checkSame({ dir, node, set: sets, format }: ArchiverSettings, place: Place, was = format): void {
+  const [had, has] = [
+    [place.node, ...Object.keys(place.position.topics).sort(), was],
+    [node, ...sets.toSorted(), format],
+  ];
+  if (String(had) === String(has)) return;
+  const told = (parts: string[]): string =>
+    `node ${parts[0]}, sets ${parts.slice(1, -1).join(',')}, format ${parts.at(-1)}`;
+  throw new WalbusError(
+    `the state to go on from in ${dir} is of ${told(had)}, not of ${told(has)}`,
+    'Give the same flags as before, or an empty folder.',
+  );
+}
+
+export async function record(recording: Recording, attempt: Attempt): Promise<void> {
+  const { settings, folder, transport, ignored } = recording;
+  const { kafka, node, set: sets, format, continueFrom } = settings;
+  const { signal } = attempt;
+  await folder.recover();
+  const bus = new Bus(kafka, signal);
+  const [{ instance, lane }] = (await latestMarks(bus, node, sets)) as [
+    Awaited<ReturnType<typeof latestMarks>>[number],
+  ];
+
+  const given =
+    !folder.latest && continueFrom ? parseState(await readFile(continueFrom, 'utf8'), continueFrom) : undefined;
+  const place = (folder.latest ?? given)?.place ?? {
+    node,
+    instance,
+    lane,
+    position: await startingPosition(bus, node, sets, { at: 'start' }),
+  };
+  if (folder.latest && !folder.latest.place) {
+    throw new WalbusError(
+      `${settings.dir} holds an archive that walbus did not write`,
+      'Give an empty folder, and that state.txt as --continue-from.',
+    );
+  }
+  checkSame(settings, place, folder.latest?.format);
+  if (place.instance !== instance) throw otherDatabase(setTopic(node, sets[0]!), node);
+  if (given) await folder.add({ sequence: given.sequence, time: given.time, format, place });
+
+  const recorder = new Recorder(recording, place, bus, attempt);
+  const onIgnored = (topic: string, reason: string): void => ignored.inc({ topic, reason });
+  try {
+    await transport.follow(new Feed({ brokers: kafka, node, position: place.position, signal, onIgnored }), recorder);
+  } catch (error) {
+    if (error instanceof GapError)
+      throw new WalbusError(error.message, 'This archive cannot go on. Start a new one in an empty folder.');
+    throw error instanceof Error && 'syscall' in error ? within(`cannot write to ${settings.dir}`, error) : error;
+  } finally {
+    recorder.close();
+  }
+}
+
+class Recorder {
+  private readonly calendar: Calendar;
+  private readonly progress: Progress;
+  private readonly spoolPath: string;
+  private readonly spool: number;
+  private text = '';
+  private spooledBytes = 0;
+  /** Where a large transaction began in the spool, should it be cut short. */
+  private openAt = 0;
+  private pending: { boundary: number; transactions: number } | undefined;
+  /** By set, the time of its latest mark. */
+  private readonly marked = new Map<string, number>();
+  private second = { prefix: '', value: 0 };
+  private committedAt = 0;
+
+  constructor(
+    private readonly recording: Recording,
+    private readonly place: Place,
+    private readonly bus: Bus,
+    private readonly attempt: Attempt,
+  ) {
+    const { interval, maxInterval = interval } = recording.settings;
+    this.calendar = { interval, maxInterval };
+    this.progress = new Progress(place.position);
+    this.spoolPath = join(recording.folder.work, 'spool');
+    this.spool = openSync(this.spoolPath, 'a');
+  }
+
+  async take(steps: Step[]): Promise<void> {
+    const { settings, folder } = this.recording;
+    for (const step of steps) {
+      if (step.kind === 'abort') {
+        this.writeOut();
+        ftruncateSync(this.spool, (this.spooledBytes = this.openAt));
+      } else if (step.kind === 'passed') {
+        this.progress.add(step);
+        const through = step.watermarks?.[settings.node]?.committedThrough;
+        if (!through) continue;
+        this.marked.set(step.set, Math.max(secondsOf(through), this.marked.get(step.set) ?? 0));
+        if (this.marked.size === settings.set.length) await this.advance(Math.min(...this.marked.values()));
+      } else {
+        if (step.first) {
+          const clock = this.clockAt(step);
+          if (!this.pending || clock > this.pending.boundary) await this.advance(clock);
+          this.pending ??= { boundary: boundaryOf(this.calendar, folder.latest!.time, clock), transactions: 0 };
+          this.pending.transactions++;
+          if (!step.sequences) this.openAt = this.writeOut();
+        }
+        this.text += settings.format === 'osc' ? editsOf(step.changes) : formatLine(step);
+        this.progress.add(step);
+      }
+    }
+    this.writeOut();
+    // Reading alone proves nothing while the next diff is the one that fails.
+    if (folder.latest && !this.pending) this.attempt.well();
+  }
+
+  close(): void {
+    closeSync(this.spool);
+  }
+
+  /** Only marks in its own topics are sure to be read before a transaction, so only they count. */
+  private clockAt({ transaction: { time }, sequences, sets }: Slice): number {
+    if (!this.second.prefix || !time.startsWith(this.second.prefix))
+      this.second = { prefix: time.slice(0, 20), value: secondsOf(time.slice(0, 19)) };
+    let clock = this.second.value + (time.endsWith('.000000Z') ? 0 : 1);
+    for (const set of sets ?? sequences!.map((each) => each.set)) clock = Math.max(clock, this.marked.get(set) ?? 0);
+    return clock;
+  }
+
+  private writeOut(): number {
+    const bytes = Buffer.from(this.text);
+    this.text = '';
+    writeFileSync(this.spool, bytes);
+    return (this.spooledBytes += bytes.length);
+  }
+
+  private async advance(clock: number): Promise<void> {
+    const { settings, folder, transactions } = this.recording;
+    const { format, interval } = settings;
+    if (!folder.latest) {
+      await folder.add({
+        sequence: 0,
+        time: boundaryOf(this.calendar, 0, clock) - interval,
+        format,
+        place: this.place,
+      });
+    }
+    for (
+      let time;
+      (time = nextStamp(this.calendar, folder.latest!.time, this.pending?.boundary, clock)) !== undefined;
+    ) {
+      this.attempt.signal.throwIfAborted();
+      this.writeOut();
+      const state: State = {
+        sequence: folder.latest!.sequence + 1,
+        time,
+        format,
+        place: { ...this.place, position: this.progress.position },
+      };
+      const content =
+        format === 'osc'
+          ? osmChange(settings.database!, this.spoolPath, folder.work, this.attempt.signal)
+          : createReadStream(this.spoolPath, { highWaterMark: 1 << 20 });
+      await folder.add(state, content);
+      transactions.inc(this.pending?.transactions ?? 0);
+      ftruncateSync(this.spool, (this.spooledBytes = 0));
+      this.pending = undefined;
+      this.attempt.well();
+      this.commitOffsets(state.place!);
+    }
+  }
+
+  /** For lag tools and the monitor. */
+  private commitOffsets({ node, position }: Place): void {
+    if (Date.now() < this.committedAt + 1000) return;
+    this.committedAt = Date.now();
+    const sets = Object.keys(position.topics).sort();
+    const offsets = Object.fromEntries(sets.map((set) => [setTopic(node, set), position.topics[set]!.offset]));
+    this.bus
+      .commitOffsets(`walbus.archiver.${node}.${sets.join('.')}`, offsets)
+      .catch((error) => this.recording.log.debug(explain(error).message));
+  }
+}

@@ -1,0 +1,73 @@
+import { randomBytes } from 'node:crypto';
+import { WalbusError, within } from '@walbus/errors';
+import { type Session, connect, literal, qualified } from '@walbus/postgres';
+import { type Lsn, type TableName, parseLsn } from '@walbus/records';
+import { PROVIDER_SETTINGS } from './node';
+
+/** The provider as of one LSN: it holds exactly the transactions that commit up to there. */
+export interface Snapshot {
+  lsn: Lsn;
+  time: string;
+  /** Other sessions can join it by this name while `session` lasts. */
+  name: string;
+  session: Session;
+}
+
+export async function joinSnapshot(dsn: string, name: string, signal: AbortSignal): Promise<Session> {
+  const session = await connect(dsn, { name: 'walbus copy', settings: PROVIDER_SETTINGS, signal });
+  await session.run(`BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET TRANSACTION SNAPSHOT ${literal(name)}`);
+  return session;
+}
+
+/** Only a new slot ties a snapshot to an LSN. It is dropped at once, so that a long copy holds no log back. */
+export async function takeSnapshot(dsn: string, signal: AbortSignal): Promise<Snapshot> {
+  try {
+    const replication = await connect(dsn, { name: 'walbus copy', replication: true, signal });
+    const [slot] = await replication.rows<{ consistent_point: string; snapshot_name: string }>(
+      `CREATE_REPLICATION_SLOT walbus_copy_${randomBytes(6).toString('hex')} TEMPORARY LOGICAL pgoutput EXPORT_SNAPSHOT`,
+    );
+    const session = await joinSnapshot(dsn, slot!.snapshot_name, signal);
+    const [exported] = await session.rows<{ name: string; time: string }>(
+      'SELECT pg_export_snapshot() AS name, now()::text AS time',
+    );
+    replication.close();
+    return { ...exported!, lsn: parseLsn(slot!.consistent_point), session };
+  } catch (error) {
+    throw within('cannot take a snapshot of the provider', error);
+  }
+}
+
+export interface SourceTable extends TableName {
+  id: number;
+  lane: string;
+  columns: string[];
+  key: string[];
+  filter: string | null;
+  partitioned: boolean;
+}
+
+export function subscribedTables(provider: Session, sets: string[]): Promise<SourceTable[]> {
+  return provider.rows<SourceTable>(
+    `SELECT relid AS id, nspname AS schema, t.relname AS table, lane, att_list AS columns, key, row_filter AS filter, relkind = 'p' AS partitioned
+     FROM walbus.subscribed_tables($1) t JOIN pg_class c ON c.oid = relid ORDER BY relpages DESC`,
+    [sets],
+  );
+}
+
+/** The files of table $1. */
+export const STORAGE = `FROM pg_class WHERE relkind = 'r' AND oid IN (SELECT $1::oid UNION SELECT relid FROM pg_partition_tree($1::oid))`;
+
+/** Locks a table in a snapshot's session, and gives what to select from. A rewritten one would seem empty. */
+export async function openTable(session: Session, table: SourceTable): Promise<string> {
+  const from = `${table.partitioned ? '' : 'ONLY '}${qualified(table)}`;
+  await session.run(`LOCK TABLE ${from} IN ACCESS SHARE MODE`);
+  const rewritten = `SELECT ${literal(qualified(table))}::regclass <> $1::oid OR EXISTS (SELECT ${STORAGE} AND relfilenode <> pg_relation_filenode(oid))`;
+  if (await session.value(rewritten, [table.id])) {
+    throw new WalbusError(
+      `table ${table.table} was rewritten or truncated after the snapshot`,
+      'Take a new one.',
+      true,
+    );
+  }
+  return `${from} AS source`;
+}

@@ -1,0 +1,50 @@
+// Diffs of whole transactions, one JSON line each.
+import { type Slice, formatLine, parseLine } from '@walbus/records';
+import { secondsOf } from './state';
+import { DamagedFile, type Named, type Text, linesOf, readText } from './text';
+
+export async function* readSlices(file: Named): AsyncGenerator<Slice[]> {
+  let open = false;
+  let number = 0;
+  const parse = (line: string): Slice[] => {
+    number++;
+    if (line.trim() === '') return [];
+    try {
+      const slice = parseLine(line);
+      if (slice.first === open) throw new Error('a part of a transaction is missing');
+      open = !slice.sequences;
+      return [slice];
+    } catch (error) {
+      // JSON.parse's own message quotes the data.
+      throw new DamagedFile(
+        file.name,
+        `line ${number}: ${error instanceof SyntaxError ? 'it is not JSON' : (error as Error).message}`,
+      );
+    }
+  };
+  for await (const lines of linesOf(readText(file))) yield lines.flatMap(parse);
+  if (open) throw new DamagedFile(file.name, 'it ends in the middle of a transaction');
+}
+
+/** `keep` is asked for each transaction, with the latest commit time so far in its file. */
+export async function* mergeJsonl(files: AsyncIterable<Named & { keep?: (time: number) => boolean }>): Text {
+  let last: Slice | undefined;
+  for await (const file of files) {
+    let clock = -Infinity;
+    for await (const slices of readSlices(file)) {
+      let text = '';
+      for (const slice of slices) {
+        if (slice.first && slice.transaction.epoch === last?.transaction.epoch && slice.lsn <= last.lsn) {
+          throw new DamagedFile(
+            file.name,
+            'it goes back behind the transaction before it, so the files are out of order or given twice',
+          );
+        }
+        last = slice;
+        if (file.keep) clock = Math.max(clock, secondsOf(slice.transaction.time));
+        if (file.keep?.(clock) ?? true) text += formatLine(slice);
+      }
+      yield text;
+    }
+  }
+}
