@@ -2,12 +2,13 @@
 import { cpus } from 'node:os';
 import { parseArgs } from 'node:util';
 import { Kafka } from '@walbus/stack';
+import { archiver } from './archiver';
 import { backlogs } from './backlogs';
 import { lanes } from './lanes';
 import { memory } from './memory';
 import { progressRow } from './progress-row';
 
-const PARTS = { backlogs, memory, lanes, 'progress-row': progressRow };
+const PARTS = { backlogs, memory, lanes, 'progress-row': progressRow, archiver };
 
 async function main() {
   const { values, positionals } = parseArgs({

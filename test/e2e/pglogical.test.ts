@@ -1,6 +1,6 @@
 // One script, on real pglogical and on walbus, with only the schema's name changed.
-import { existsSync, readFileSync, writeFileSync } from 'node:fs';
-import { installWithApt } from '@walbus/stack';
+import { readFileSync, writeFileSync } from 'node:fs';
+import { testWith } from '../support/peers';
 import { useWorld } from '../support/world';
 
 const world = useWorld();
@@ -30,10 +30,7 @@ async function runScript(schema, provider, subscriber) {
   return output.split('\n').filter((line) => line.startsWith('seen|'));
 }
 
-test('a script written for pglogical gives the same rows on walbus', async () => {
-  const version = Number.parseInt(await (await world.site('probe', { init: false })).value('SHOW server_version'));
-  if (!existsSync(`/usr/share/postgresql/${version}/extension/pglogical.control`))
-    await installWithApt(`postgresql-${version}-pglogical`);
+testWith('pglogical')('a script written for pglogical gives the same rows on walbus', async () => {
   const server = await world.startServer({ shared_preload_libraries: 'pglogical', max_worker_processes: '16' });
   const theirs = [
     await world.site('provider', { server, init: false }),

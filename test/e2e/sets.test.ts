@@ -221,6 +221,62 @@ test('tables may be partitioned at either end, and partitions may come, fill and
   await expectEqual(pair, 'here');
 });
 
+test('a new partition of a FULL table is filtered like the others', async () => {
+  await both(
+    `CREATE TABLE regions (id int PRIMARY KEY, r text) PARTITION BY RANGE (id); ALTER TABLE regions REPLICA IDENTITY FULL`,
+  );
+  await add('default', 'regions', `row_filter := $$r = 'eu'$$`);
+  await provider.sql(
+    `SELECT walbus.replicate_ddl_command('CREATE TABLE public.regions_all PARTITION OF public.regions DEFAULT')`,
+  );
+  await provider.sql(
+    `INSERT INTO regions VALUES (11, 'eu'), (12, 'eu'), (13, 'us'); DELETE FROM regions WHERE id = 11; UPDATE regions SET r = CASE r WHEN 'eu' THEN 'us' ELSE 'eu' END`,
+  );
+  expect(await arrived('regions')).toEqual(['(13,eu)']);
+});
+
+test('an event trigger may add each new table, and add_all_tables leaves a keyless one in its set', async () => {
+  await provider.sql(`CREATE SCHEMA auto; CREATE TABLE auto.keyless (a int); CREATE TABLE auto.keyed (id int PRIMARY KEY);
+    CREATE FUNCTION enrol() RETURNS event_trigger LANGUAGE plpgsql AS $$ BEGIN
+      PERFORM walbus.replication_set_add_table('default', objid) FROM pg_event_trigger_ddl_commands() WHERE command_tag = 'CREATE TABLE'; END $$;
+    CREATE EVENT TRIGGER enrol ON ddl_command_end EXECUTE FUNCTION enrol(); CREATE TABLE auto.fresh (id int PRIMARY KEY);
+    SELECT walbus.replication_set_add_table('default_insert_only', 'auto.keyless', row_filter := 'a > 1'); DROP EVENT TRIGGER enrol;
+    SELECT walbus.replication_set_add_all_tables('default', '{auto}')`);
+  expect(await provider.column(`SELECT set_name FROM walbus.tables WHERE nspname = 'auto' ORDER BY relname`)).toEqual([
+    'default',
+    'default',
+    'default_insert_only',
+  ]);
+});
+
+test('a table that flows loses no delete to a copy, and one whose copy was withdrawn flows again', async () => {
+  await both('CREATE TABLE flowing (id int PRIMARY KEY)');
+  await provider.sql('INSERT INTO flowing VALUES (1), (2); CREATE TABLE withdrawn (id int PRIMARY KEY)');
+  await add('default', 'flowing', 'true');
+  await copied();
+  await provider.sql(`SELECT walbus.replication_set_add_table('extra', 'flowing', true); DELETE FROM flowing WHERE id = 1;
+                      SELECT walbus.replication_set_add_table('default', 'withdrawn', true), walbus.replication_set_remove_table('default', 'withdrawn')`);
+  await copied();
+  await subscriber.sql('CREATE TABLE withdrawn (id int PRIMARY KEY)');
+  await add('default', 'withdrawn');
+  await provider.sql('INSERT INTO withdrawn VALUES (1)');
+  await expectEqual(pair, 'flowing', 'withdrawn');
+});
+
+test('a table keeps its state through a command that writes and renames it', async () => {
+  await both('CREATE TABLE named (a int); ALTER TABLE named REPLICA IDENTITY FULL');
+  await provider.sql('INSERT INTO named VALUES (1)');
+  await add('default', 'named', 'true');
+  await copied();
+  await provider.sql(
+    `SELECT walbus.replicate_ddl_command('UPDATE public.named SET a = a + 1; ALTER TABLE public.named RENAME TO renamed')`,
+  );
+  await expectEqual(pair, 'renamed');
+  expect(await subscriber.value(`SELECT status FROM walbus.show_subscription_table('sub', 'renamed')`)).toBe(
+    'replicating',
+  );
+});
+
 test('an inheritance parent is replicated alone', async () => {
   await both('CREATE TABLE parent (id int PRIMARY KEY, v int); CREATE TABLE child () INHERITS (parent)');
   await provider.sql('INSERT INTO parent VALUES (1, 0); INSERT INTO child VALUES (2, 0)');

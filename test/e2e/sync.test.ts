@@ -51,7 +51,8 @@ test('synchronize_structure brings what the subscribed sets need and nothing els
   ).toEqual(['shop.orders']);
 
   await provider.sql(`CREATE TABLE shop.later (id serial PRIMARY KEY, m types.mood, u types.unused); INSERT INTO shop.later (m) VALUES ('ok');
-                      SELECT walbus.replication_set_add_table('default', 'shop.later', true), walbus.replication_set_add_sequence('default', 'shop.later_id_seq', true)`);
+                      SELECT walbus.replication_set_add_table('default', 'shop.later', true), walbus.replication_set_add_sequence('default', 'shop.later_id_seq', true);
+                      SELECT walbus.replicate_ddl_command('ALTER TABLE shop.later ADD note text')`);
   await subscriber.sql(`SELECT walbus.wait_for_subscription_sync_complete('sub')`);
   await provider.sql(
     `CREATE TABLE shop.unasked (id int PRIMARY KEY); SELECT walbus.replication_set_add_table('default', 'shop.unasked'); INSERT INTO shop.unasked VALUES (1)`,

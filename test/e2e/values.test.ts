@@ -126,6 +126,7 @@ const CASES = {
     true,
   ),
   'arrays of composites': ofValues('public.pair[]', [`ARRAY[ROW(1, '{sad}')::public.pair, NULL]`, `'{}'`], true),
+  'a domain over an enum': ofValues('public.feeling', [`'sad'`, `'so, "so"'`], true),
   domains: ofValues('public.short', [`'abc'`, `''`], true),
   'a type with its own equality': ofValues('extra.ltree', [`'a.b'`, `'a'`], true),
   'a rolled-back savepoint in a streamed transaction': {
@@ -168,7 +169,7 @@ beforeAll(async () => {
   for (const [i, site] of [provider, subscriber].entries()) {
     for (const setting of odd[i].split('; ')) await site.sql(`ALTER DATABASE ${site.name} SET ${setting}`);
     await site.sql(`CREATE TYPE mood AS ENUM ('sad', 'so, "so"'); CREATE TYPE pair AS (a int, b mood[]); CREATE DOMAIN short AS varchar(3) NOT NULL;
-                    CREATE SCHEMA extra; CREATE EXTENSION ltree SCHEMA extra`);
+                    CREATE DOMAIN feeling AS mood; CREATE SCHEMA extra; CREATE EXTENSION ltree SCHEMA extra`);
     for (const way of WAYS)
       for (const { index, schema } of cases)
         await inSchema(site, way, index, `CREATE SCHEMA ${way}_${index}; ${schema}`);

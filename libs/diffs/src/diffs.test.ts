@@ -74,17 +74,15 @@ test('full, merged and simplified diffs give the same rows', async () => {
     const transaction = { node: 'n', origin: 'n', epoch: 1, xid: 1, time: '2026-01-01T00:00:00.000000Z' };
     const texts = [[]];
     for (const [i, change] of changes.entries()) {
-      texts
-        .at(-1)
-        .push(
-          formatLine({
-            transaction,
-            lsn: BigInt(i + 1),
-            changes: [change],
-            first: true,
-            sequences: [{ set: 'a', offset: i }],
-          }),
-        );
+      texts.at(-1).push(
+        formatLine({
+          transaction,
+          lsn: BigInt(i + 1),
+          changes: [change],
+          first: true,
+          sequences: [{ set: 'a', offset: i }],
+        }),
+      );
       if (steps[i].cut === 0) texts.push([]);
     }
     const files = await Promise.all(texts.map((text, i) => file(`${i}.jsonl.gz`, text)));

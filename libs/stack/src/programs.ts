@@ -36,7 +36,8 @@ async function install(what: string, program: string, args: string[]): Promise<v
   await new Child(program, args, { env: { ...process.env, DEBIAN_FRONTEND: 'noninteractive' } }).finished();
 }
 
-export async function installWithApt(name: string): Promise<void> {
+export async function installWithApt(...names: string[]): Promise<void> {
+  const name = names.join(' ');
   if (!IS_ROOT || !onPath('apt-get')) {
     throw new WalbusError(
       `${name} is missing, and cannot be installed by this user`,
@@ -44,7 +45,7 @@ export async function installWithApt(name: string): Promise<void> {
     );
   }
   await install('the package lists', 'apt-get', ['update']);
-  await install(name, 'apt-get', ['install', '--yes', '--no-install-recommends', name]);
+  await install(name, 'apt-get', ['install', '--yes', '--no-install-recommends', ...names]);
 }
 
 async function provide({ program, folders, suits, conda, apt }: Need): Promise<string> {

@@ -15,7 +15,7 @@ import type { Context } from '../context';
 import type { Party } from '../party';
 import { type Target, replicaSession } from './target';
 
-const STILL_REFERENCED = '0A000';
+const [STILL_REFERENCED, NO_SUCH_TABLE] = ['0A000', '42P01'];
 const [EXISTS_ALREADY, DOES_NOT_EXIST] = ['42P07', '42704'];
 
 export const concerns = (named: string[], subscribed: string[]): boolean =>
@@ -139,11 +139,9 @@ async function runDdl(context: Context, { session }: Target, ddl: Ddl, signal: A
       const kept = await session.value<string>(
         `SELECT json_object_agg(name, setting)::text FROM pg_settings WHERE source = 'session' OR name = 'search_path'`,
       );
-      // As a DO block, the text can neither end our transaction nor begin another.
-      await session.run(
-        `SET LOCAL ROLE ${identifier(role)}; SET LOCAL walbus.in_ddl = on; SET LOCAL enable_seqscan = on;
-         DO ${literal(`BEGIN EXECUTE ${literal(sql)}; END`)}; RESET ROLE`,
-      );
+      const synced = await session.value<string>('SELECT walbus.synced_tables()::text');
+      await runCommand(context, session, ddl);
+      await session.run('SELECT walbus.follow_renames($1)', [synced]);
       await session.run(
         'SELECT set_config(key, value, false) FROM json_each_text($1) WHERE current_setting(key) <> value',
         [kept],
@@ -156,6 +154,27 @@ async function runDdl(context: Context, { session }: Target, ddl: Ddl, signal: A
     );
   } catch (error) {
     throw within('its DDL failed', error, sqlState(error) && 'Change the subscriber so that the command can run.');
+  }
+}
+
+async function runCommand({ subscription }: Context, session: Session, { sql, role }: Ddl): Promise<void> {
+  try {
+    // As a DO block, the text can neither end our transaction nor begin another.
+    await session.run(
+      `SAVEPOINT command; SET LOCAL ROLE ${identifier(role)}; SET LOCAL walbus.in_ddl = on; SET LOCAL enable_seqscan = on;
+       DO ${literal(`BEGIN EXECUTE ${literal(sql)}; END`)}; RESET ROLE; RELEASE command`,
+    );
+  } catch (error) {
+    if (
+      !subscription.structure ||
+      sqlState(error) !== NO_SUCH_TABLE ||
+      !/^\s*(alter table|create (unique )?index)\b[^;]*;?\s*$/i.test(sql)
+    )
+      throw error;
+    // A table that waits for its copy will be created as it is by then, with this change in it.
+    await session.run('ROLLBACK TO command; RELEASE command');
+    const waiting = `SELECT FROM walbus.table_sync WHERE sub_id = $1 AND status IN ('i', 'd') AND strpos($2, '"' || nspname || '.' || relname || '"') > 0`;
+    if ((await session.run(waiting, [subscription.id, (error as Error).message])).rowCount === 0) throw error;
   }
 }
 

@@ -76,7 +76,8 @@ export class Table {
 }
 
 /** Compares a column of the row named `t` with an expression. */
-export const matches = ({ name, equals }: Column, value: string): string => `t.${identifier(name)} ${equals} ${value}`;
+export const matches = ({ name, equals, baseType }: Column, value: string): string =>
+  `t.${identifier(name)}::${baseType} ${equals} ${value}::${baseType}`;
 
 const TRIGGERS = `
   FROM pg_trigger WHERE tgenabled IN ('A', 'R') AND tgtype & 28 <> 0

@@ -42,3 +42,25 @@ LANGUAGE sql AS $$
         FROM pg_stat_xact_user_tables WHERE n_tup_ins + n_tup_upd + n_tup_del > 0) tables, walbus.name_of(root) n
   GROUP BY 1, 2, 3
 $$;
+
+-- Before and after a replicated command on a subscriber: a table's state goes with the table, not with its name.
+CREATE OR REPLACE FUNCTION walbus.synced_tables() RETURNS json LANGUAGE sql AS $$
+  SELECT coalesce(json_agg(t), '[]') FROM (
+    SELECT sub_id, nspname, relname, to_regclass(format('%I.%I', nspname, relname))::oid AS relid FROM walbus.table_sync) t
+  WHERE relid IS NOT NULL
+$$;
+
+CREATE OR REPLACE FUNCTION walbus.follow_renames(before json) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+  moved walbus.table_sync[];
+BEGIN
+  WITH gone AS (
+    DELETE FROM walbus.table_sync t
+    USING json_to_recordset(before) AS was (sub_id oid, nspname name, relname name, relid oid) LEFT JOIN walbus.name_of(was.relid) n ON true
+    WHERE (t.sub_id, t.nspname, t.relname) = (was.sub_id, was.nspname, was.relname) AND t.status = 'r'
+      AND (n.nspname, n.relname) IS DISTINCT FROM (was.nspname, was.relname)
+    RETURNING jsonb_populate_record(t, jsonb_build_object('nspname', n.nspname, 'relname', n.relname)) AS renamed, n.relname
+  )
+  SELECT array_agg(renamed) INTO moved FROM gone WHERE relname IS NOT NULL;
+  INSERT INTO walbus.table_sync SELECT * FROM unnest(moved) ON CONFLICT DO NOTHING;
+END $$;

@@ -74,6 +74,8 @@ DECLARE
 BEGIN
   IF given IS NULL THEN RETURN; END IF;
   BEGIN
+    -- For event triggers that add each new table to a set.
+    PERFORM set_config('walbus.probing', 'on', true);
     -- A cursor refuses text that holds a second statement.
     OPEN single FOR EXECUTE format(E'SELECT FROM %s WHERE (%s\n)', source, given);
     CLOSE single;

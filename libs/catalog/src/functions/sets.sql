@@ -86,11 +86,18 @@ END $$;
 CREATE OR REPLACE FUNCTION walbus.replication_set_add_table(
   set_name name, relation regclass, synchronize_data boolean = false, columns text[] = NULL, row_filter text = NULL
 ) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+  hint text;
 BEGIN
+  IF current_setting('walbus.probing', true) = 'on' THEN RETURN false; END IF;
   PERFORM walbus.add_member(walbus.set_named(set_name), relation, columns, row_filter);
   PERFORM walbus.publish_catalog(ARRAY[relation]);
   IF synchronize_data THEN PERFORM walbus.request_copy(relation, ARRAY[set_name], false); END IF;
   RETURN true;
+EXCEPTION WHEN OTHERS THEN
+  -- Raised anew, without the calls that led to it.
+  GET STACKED DIAGNOSTICS hint = PG_EXCEPTION_HINT;
+  RAISE USING MESSAGE = SQLERRM, ERRCODE = SQLSTATE, HINT = coalesce(nullif(hint, ''), 'Nothing was changed.');
 END $$;
 
 CREATE OR REPLACE FUNCTION walbus.replication_set_add_all_tables(set_name name, schema_names text[], synchronize_data boolean = false)
@@ -98,12 +105,21 @@ RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
   target walbus.replication_set := walbus.set_named(set_name);
   added oid[] := ARRAY(
-    SELECT oid FROM walbus.relations_in(schema_names, '{r,p}') EXCEPT SELECT unnest(walbus.members_of(target.set_id)) ORDER BY 1);
+    SELECT oid FROM walbus.relations_in(schema_names, '{r,p}')
+    -- A keyless table that has its place in an insert-only set is left there.
+    WHERE NOT (target.replicate_update OR target.replicate_delete) OR relreplident = 'f' OR walbus.key_of(oid) <> '{}'
+       OR oid NOT IN (SELECT set_reloid FROM walbus.replication_set_table)
+    EXCEPT SELECT unnest(walbus.members_of(target.set_id)) ORDER BY 1);
+  hint text;
 BEGIN
   PERFORM walbus.add_member(target, relation, NULL, NULL) FROM unnest(added) relation;
   PERFORM walbus.publish_catalog(added);
   PERFORM walbus.request_copy(relation, ARRAY[set_name], false) FROM unnest(added) relation WHERE synchronize_data;
   RETURN true;
+EXCEPTION WHEN OTHERS THEN
+  -- Raised anew, without the calls that led to it.
+  GET STACKED DIAGNOSTICS hint = PG_EXCEPTION_HINT;
+  RAISE USING MESSAGE = SQLERRM, ERRCODE = SQLSTATE, HINT = coalesce(nullif(hint, ''), 'Nothing was changed.');
 END $$;
 
 CREATE OR REPLACE FUNCTION walbus.replication_set_remove_table(set_name name, relation regclass) RETURNS boolean LANGUAGE plpgsql AS $$
