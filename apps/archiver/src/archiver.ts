@@ -53,13 +53,10 @@ export class Archiver implements Job {
     };
     const { folder } = tiers[0];
     const { upstream } = settings;
+    const recording = { settings, folder, transport, ignored, transactions, log: host.log };
     host.health.set('diffs', 'the archive is being opened');
     await Promise.all([
-      keep('diffs', (attempt) =>
-        upstream
-          ? mirror(upstream, folder, attempt)
-          : record({ settings, folder, transport, ignored, transactions, log: host.log }, attempt),
-      ),
+      keep('diffs', (attempt) => (upstream ? mirror(upstream, folder, attempt) : record(recording, attempt))),
       ...tiers.slice(1).map((tier, i) => keep(tier.name, (attempt) => mergeTier(tiers[i]!.folder, tier, attempt))),
       settings.keep && keep('pruning', (attempt) => this.prune(tiers, attempt)),
     ]);

@@ -3,11 +3,20 @@
 import { closeSync, createReadStream, ftruncateSync, openSync, writeFileSync } from 'node:fs';
 import { readFile } from 'node:fs/promises';
 import { join } from 'node:path';
-import { Bus, Feed, type LaneTransport, latestMarks, startingPosition } from '@walbus/bus';
+import { Bus, Feed, type LaneTransport, firstRecord, latestMarks, startingPosition } from '@walbus/bus';
 import { type Folder, type Place, type State, parseState, secondsOf } from '@walbus/diffs';
 import { WalbusError, explain, within } from '@walbus/errors';
-import { GapError, Progress, type Slice, type Step, formatLine, otherDatabase, setTopic } from '@walbus/records';
-import type { Attempt, Log } from '@walbus/service';
+import {
+  GapError,
+  type LaneRecord,
+  Progress,
+  type Slice,
+  type Step,
+  formatLine,
+  otherDatabase,
+  setTopic,
+} from '@walbus/records';
+import { type Attempt, type Log, pause } from '@walbus/service';
 import type { Counter } from 'prom-client';
 import { editsOf, osmChange } from './api-database';
 import type { ArchiverSettings } from './archive';
@@ -20,6 +29,8 @@ export interface Recording {
   log: Log;
   ignored: Counter<'topic' | 'reason'>;
   transactions: Counter;
+  /** The last attempt did. */
+  failed?: boolean;
 }
 
 function checkSame({ dir, node, set: sets, format }: ArchiverSettings, place: Place, was = format): void {
@@ -36,9 +47,30 @@ function checkSame({ dir, node, set: sets, format }: ArchiverSettings, place: Pl
   );
 }
 
+/** Of one topic, so that it does not depend on which is fetched first. */
+async function firstTime(bus: Bus, { node, position }: Place, signal: AbortSignal): Promise<number> {
+  const set = Object.keys(position.topics).sort()[0]!;
+  const topic = setTopic(node, set);
+  const timeOf = (record: LaneRecord): string | undefined =>
+    record.kind === 'mark'
+      ? record.watermarks[node]?.committedThrough
+      : record.kind === 'transaction'
+        ? record.time
+        : undefined;
+  for (; ; await pause(200, signal)) {
+    const found = await firstRecord(
+      bus,
+      topic,
+      [position.topics[set]!.offset, (await bus.range(topic)).end],
+      (each): each is LaneRecord => !!timeOf(each),
+    );
+    if (found) return secondsOf(timeOf(found)!);
+  }
+}
+
 export async function record(recording: Recording, attempt: Attempt): Promise<void> {
   const { settings, folder, transport, ignored } = recording;
-  const { kafka, node, set: sets, format, continueFrom } = settings;
+  const { kafka, node, set: sets, format, interval, continueFrom } = settings;
   const { signal } = attempt;
   await folder.recover();
   const bus = new Bus(kafka, signal);
@@ -62,13 +94,17 @@ export async function record(recording: Recording, attempt: Attempt): Promise<vo
   }
   checkSame(settings, place, folder.latest?.format);
   if (place.instance !== instance) throw otherDatabase(setTopic(node, sets[0]!), node);
-  if (given) await folder.add({ sequence: given.sequence, time: given.time, format, place });
+  if (!folder.latest) {
+    const time = given?.time ?? (Math.ceil((await firstTime(bus, place, signal)) / interval) - 1) * interval;
+    await folder.add({ sequence: given?.sequence ?? 0, time, format, place });
+  }
 
   const recorder = new Recorder(recording, place, bus, attempt);
   const onIgnored = (topic: string, reason: string): void => ignored.inc({ topic, reason });
   try {
     await transport.follow(new Feed({ brokers: kafka, node, position: place.position, signal, onIgnored }), recorder);
   } catch (error) {
+    recording.failed = true;
     if (error instanceof GapError)
       throw new WalbusError(error.message, 'This archive cannot go on. Start a new one in an empty folder.');
     throw error instanceof Error && 'syscall' in error ? within(`cannot write to ${settings.dir}`, error) : error;
@@ -131,7 +167,7 @@ class Recorder {
     }
     this.writeOut();
     // Reading alone proves nothing while the next diff is the one that fails.
-    if (folder.latest && !this.pending) this.attempt.well();
+    if (!this.pending || !this.recording.failed) this.attempt.well();
   }
 
   close(): void {
@@ -156,7 +192,7 @@ class Recorder {
 
   private async advance(clock: number): Promise<void> {
     const { settings, folder, transactions } = this.recording;
-    const { format, interval } = settings;
+    const { format } = settings;
     if (!folder.latest) {
       await folder.add({
         sequence: 0,

@@ -3,7 +3,6 @@ import { existsSync } from 'node:fs';
 import { readFile, rename, rm } from 'node:fs/promises';
 import { tmpdir } from 'node:os';
 import { Readable } from 'node:stream';
-import { pipeline } from 'node:stream/promises';
 import {
   type Diff,
   FORMATS,
@@ -26,7 +25,10 @@ import {
 import { WalbusError, describe, explain } from '@walbus/errors';
 import { formatLine, parseLsn } from '@walbus/records';
 
-const print = (text: Text): Promise<void> => pipeline(Readable.from(text), process.stdout, { end: false });
+/** Resolves once it is all written. */
+async function print(text: Text): Promise<void> {
+  for await (const chunk of text) await new Promise((resolve) => process.stdout.write(chunk, resolve));
+}
 
 /** Whole or not at all. */
 async function save(path: string, text: Text | string[]): Promise<void> {

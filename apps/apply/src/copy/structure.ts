@@ -13,7 +13,8 @@ import type { Context } from '../context';
 import { replicaSession } from '../write/target';
 import NEEDED_OBJECTS from './needed-objects.sql';
 
-const [UNDEFINED_TABLE, NO_SUCH_KEY, VIOLATED] = ['42P01', '42830', '23503'];
+const NO_SUCH_TARGET = ['3F000', '42P01', '42830'];
+const VIOLATED = '23503';
 
 export interface Structure {
   tables: string;
@@ -171,7 +172,7 @@ export async function runPendingStructure(
       await run(command);
     } catch (error) {
       const state = sqlState(error) ?? '';
-      if (stage === 'indexes' || ![UNDEFINED_TABLE, NO_SUCH_KEY, VIOLATED].includes(state))
+      if (stage === 'indexes' || ![...NO_SUCH_TARGET, VIOLATED].includes(state))
         throw within(`creating the ${stage}`, error);
       // Its target is not subscribed to, or a row filter leaves rows of it out.
       context.log.warn(`${state === VIOLATED ? 'not validated' : 'left out'}: ${command}`);
