@@ -24,7 +24,21 @@ const optionalInNest = [
   'amqp-connection-manager',
 ];
 
+/** An import of "page:NAME" gives that file of the monitor's page, bundled for a browser, as text. */
+const page = {
+  name: 'page',
+  setup(bundler) {
+    bundler.onResolve({ filter: /^page:/ }, ({ path }) => ({ path: path.slice(5), namespace: 'page' }));
+    bundler.onLoad({ filter: /./, namespace: 'page' }, async ({ path }) => {
+      const options = { entryPoints: [`apps/monitor/page/${path}`], loader: { '.html': 'copy' }, outdir: 'tmp' };
+      const { outputFiles } = await build({ ...options, bundle: true, minify: true, write: false });
+      return { contents: outputFiles[0].text, loader: 'text' };
+    });
+  },
+};
+
 await build({
+  plugins: [page],
   entryPoints: [entry],
   outfile,
   bundle: true,

@@ -61,7 +61,8 @@ export class Apply implements Job {
     const jobs = new Jobs<Work>(signal, (work, stop) => work(stop));
     metrics.leader.set(1);
     try {
-      for (; !signal.aborted; await pause(POLL_MS, signal)) {
+      for (let polls = 0; !signal.aborted; await pause(POLL_MS, signal)) {
+        if (++polls % 3 === 0) await lease.repeat('SELECT walbus.announce_state()', []);
         const subscriptions = await readSubscriptions(lease);
         this.measure(subscriptions);
         await jobs.update(this.wantedJobs(subscriptions, lease));
@@ -113,14 +114,16 @@ export class Apply implements Job {
         );
       };
 
-      if (subscription.stage !== 'new' && context.hasKafka) add('reports', keepReporting, false);
+      if (subscription.stage !== 'new' && context.hasKafka)
+        add('reports', (_, attempt) => keepReporting(context, lease, attempt), false);
       if (!subscription.enabled) continue;
       if (!subscription.prepared) {
         add('start', prepare);
         continue;
       }
       if (subscription.hasCopyWork) add('copy', copyTables);
-      if (subscription.stage === 'ready' && subscription.dsn) add('synchronous commit', confirmCommits, false);
+      if (subscription.stage === 'ready' && subscription.dsn)
+        add('synchronous commit', (_, attempt) => confirmCommits(context, lease, attempt), false);
       for (const lane of Object.keys(subscription.lanes)) {
         const isolation: Isolation = {};
         add(`lane ${lane}`, (_, attempt) => followLane(context, lane, isolation, attempt));

@@ -2,7 +2,7 @@
 import { Bus, type StepSource, isMark, lastRecord } from '@walbus/bus';
 import { type Place, SNAPSHOT_FILE, Source, archivedSteps, placeOf, readSlices } from '@walbus/diffs';
 import { WalbusError } from '@walbus/errors';
-import { type Position, type Step, parseLsn, setTopic } from '@walbus/records';
+import { type Progress, type Step, parseLsn, setTopic } from '@walbus/records';
 import { type Context, Superseded } from './context';
 import { Party } from './party';
 import { writeSlice } from './write/commands';
@@ -30,14 +30,10 @@ export function notArchived(sets: string[]): WalbusError {
 }
 
 /** Ends at the archive's end, unless there is no Kafka to go back to. */
-export async function archiveFeed(
-  context: Context,
-  position: () => Position,
-  signal: AbortSignal,
-): Promise<StepSource> {
+export async function archiveFeed(context: Context, progress: Progress, signal: AbortSignal): Promise<StepSource> {
   const { archiveUrl, provider } = context.subscription;
   const source = new Source(archiveUrl!, signal);
-  const { topics } = position();
+  const { topics } = progress.position;
   const end = await archiveEnd(context, source, Object.keys(topics));
   const others = Object.keys(topics).filter((set) => !Object.hasOwn(end.position.topics, set));
   if (others.length > 0 && !context.hasKafka) throw notArchived(others);
@@ -51,10 +47,11 @@ export async function archiveFeed(
   bus.close();
 
   async function* steps(): AsyncGenerator<Step[]> {
-    if (context.hasKafka) return yield* archivedSteps(source, position(), others, end.position.lsn);
+    if (context.hasKafka)
+      return yield* archivedSteps(source, progress.position, progress.watermarks, others, end.position.lsn);
     for (;;) {
       const state = await source.latest();
-      yield* archivedSteps(source, position());
+      yield* archivedSteps(source, progress.position, progress.watermarks);
       yield [];
       await source.waitBeyond(state);
     }

@@ -55,7 +55,8 @@ export class StoredProgress extends Progress {
     const sequence = this.latest?.sequences && leadingSequence(this.latest.sequences);
     const { rowCount } = await session.repeat(
       `UPDATE walbus.reader_progress
-       SET revision = revision + 1, origin = $2, position = $3, watermarks = $4, commit_time = coalesce($5, commit_time),
+       SET revision = revision + 1, origin = $2, position = $3, watermarks = $4,
+           latencies = walbus.with_latencies(latencies, watermarks, $4), commit_time = coalesce($5, commit_time),
            sequence_set = coalesce($6, sequence_set), sequence_number = coalesce($7, sequence_number)
        WHERE ${this.where} AND revision = $1`,
       [

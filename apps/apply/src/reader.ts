@@ -120,7 +120,7 @@ export class Reader {
         if (gap && !archiveUrl) throw new WalbusError(gap.message, COPY_ANEW);
         if (this.alone) await this.abandon();
         const before = progress.lsn;
-        await transport.follow(await archiveFeed(context, () => progress.position, signal), this);
+        await transport.follow(await archiveFeed(context, progress, signal), this);
         if (gap && progress.lsn === before)
           throw new WalbusError(`${gap.message}, and the archive ends there too`, `Start its archiver. ${COPY_ANEW}`);
         if (gap) context.log.info(`filled a gap in lane ${this.lane} from the archive`);

@@ -1,5 +1,5 @@
 // Tells providers, through their status topics, how far each subscription has come.
-import { Bus, sendReport } from '@walbus/bus';
+import { Bus, type Reported, sendReport } from '@walbus/bus';
 import type { Session } from '@walbus/postgres';
 import { type Attempt, pause } from '@walbus/service';
 import { type Context, type Shared, brokersOf } from './context';
@@ -9,9 +9,9 @@ const POLL_MS = 50;
 const REPEAT_MS = 2000;
 
 export function reportOf(
-  { node, name, sets, enabled, lanes, error }: Subscription,
+  { node, name, sets, enabled, lanes, error, delayMs }: Subscription,
   synchronous: boolean,
-): Parameters<typeof sendReport>[2] {
+): Reported {
   const positions = Object.entries(lanes).map(([lane, { epoch, lsn }]) => [lane, { epoch, lsn }] as const);
   const state = enabled ? 'running' : 'disabled';
   return {
@@ -22,15 +22,41 @@ export function reportOf(
     synchronous,
     lanes: Object.fromEntries(positions),
     error: enabled ? error : null,
+    delaySeconds: delayMs / 1000,
   };
 }
 
-export async function keepReporting(context: Context, { signal, well }: Attempt): Promise<void> {
+/** What only the monitor needs. */
+const DETAILS = `
+  SELECT (SELECT coalesce(jsonb_object_agg(key, value->'offset'), '{}') FROM walbus.reader_progress, jsonb_each(position->'topics')
+          WHERE sub_id = $1 AND reader = 'main') AS offsets,
+         (SELECT count(*)::int FROM walbus.table_sync WHERE sub_id = $1 AND status <> 'r') AS "tablesCopying",
+         (SELECT extract(epoch FROM sub_clock_skew)::float8 FROM walbus.subscription WHERE sub_id = $1) AS skew,
+         (SELECT coalesce(jsonb_agg(site), '[]') FROM (
+            SELECT source AS site, extract(epoch FROM max(latencies[1])) AS "latencySeconds", extract(epoch FROM min(clock_skew)) AS "clockSkewSeconds",
+                   CASE WHEN every(complete_as_of IS NOT NULL) THEN walbus.iso(min(complete_as_of)) END AS "completeAsOf"
+            FROM walbus.source_paths WHERE subscription_name = $2 GROUP BY 1) site) AS sources`;
+
+export async function keepReporting(context: Context, session: Session, { signal, well }: Attempt): Promise<void> {
   const bus = new Bus(context.brokers, signal);
   for (let sent = '', sentAt = 0; !signal.aborted; await pause(POLL_MS, signal)) {
+    const { id, name, provider, lanes } = context.subscription;
     const report = reportOf(context.subscription, context.synchronous);
     if (JSON.stringify(report) === sent && Date.now() < sentAt + REPEAT_MS) continue;
-    await sendReport(bus, context.subscription.provider, report);
+    const { skew, ...details } = (
+      await session.repeat<Partial<Reported> & { skew: number | null }>(DETAILS, [id, name])
+    ).rows[0]!;
+    const lags = Object.values(lanes).flatMap(({ lag }) => lag ?? []);
+    const counted = (await context.shared.metrics.conflicts.get()).values.filter(
+      ({ labels }) => labels.subscription === name,
+    );
+    const conflicts = counted.reduce((sum, { value }) => sum + value, 0);
+    await sendReport(bus, provider, {
+      ...report,
+      ...details,
+      conflicts,
+      lagSeconds: lags.length > 0 ? Math.max(0, Math.max(...lags) + (skew ?? 0)) : null,
+    });
     [sent, sentAt] = [JSON.stringify(report), Date.now()];
     well();
   }

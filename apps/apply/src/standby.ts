@@ -7,9 +7,11 @@ import { frameEnd, frameKind, readReport } from '@walbus/pgoutput';
 import { ReplicationStream, type Session, connect, literal, lost } from '@walbus/postgres';
 import { NO_LSN, minLsn } from '@walbus/records';
 import { type Attempt, childOf, pause, together } from '@walbus/service';
+import { measureSkew } from './clock-skew';
 import type { Context } from './context';
 
 const POLL_MS = 1000;
+const SKEW_EVERY_POLLS = 30;
 
 /** `*` is not enough: it is meant for physical standbys, and we would answer in their place. */
 export function namesStandby(setting: string, name: string): boolean {
@@ -20,9 +22,10 @@ export function namesStandby(setting: string, name: string): boolean {
   return names.some((each) => each.toLowerCase() === name.toLowerCase());
 }
 
-export async function confirmCommits(context: Context, attempt: Attempt): Promise<void> {
+export async function confirmCommits(context: Context, subscriber: Session, attempt: Attempt): Promise<void> {
   const { signal } = attempt;
   const session = await reachProvider(context, signal);
+  let polls = 0;
   const until = async (wanted: boolean, stop: AbortSignal): Promise<void> => {
     for (; !stop.aborted; await pause(POLL_MS, stop)) {
       if (
@@ -30,6 +33,7 @@ export async function confirmCommits(context: Context, attempt: Attempt): Promis
         wanted
       )
         return;
+      if (polls++ % SKEW_EVERY_POLLS === 0) await measureSkew(context.subscription.id, session, subscriber);
       attempt.well();
     }
   };

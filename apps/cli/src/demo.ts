@@ -1,8 +1,9 @@
+import { rmSync } from 'node:fs';
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { WalbusError } from '@walbus/errors';
 import { type Session, connect } from '@walbus/postgres';
-import { Child, Kafka, Postgres, Service, until } from '@walbus/stack';
+import { Child, Kafka, Postgres, Service, scratchFolder, until } from '@walbus/stack';
 import { ACCOUNTS, BALANCED, DIGEST, FILL, SCHEMA, TRANSFER } from './demo-bank';
 
 const BIN = process.argv[1]!;
@@ -16,6 +17,7 @@ export async function demo({ duration, keep }: { duration: number; keep?: boolea
     await providing.createDatabase('bank'),
     await subscribing.createDatabase('bank'),
   ];
+  const archive = scratchFolder();
   const open = async (url: string, node: string): Promise<Session> => {
     await new Child(process.execPath, [BIN, 'init', '--database', url, '--node', node]).finished();
     const session = await connect(url, { name: 'walbus demo' });
@@ -32,6 +34,25 @@ export async function demo({ duration, keep }: { duration: number; keep?: boolea
   await subscriber.run(`SELECT walbus.create_subscription('from_bank', $1)`, [providerUrl]);
   await subscriber.run(`SELECT walbus.wait_for_subscription_sync_complete('from_bank')`);
 
+  const archiver = await Service.start([
+    BIN,
+    'archiver',
+    '--kafka',
+    kafka.address,
+    '--node',
+    'bank',
+    '--interval',
+    '5s',
+    '--dir',
+    archive,
+  ]);
+  const monitor = await Service.start([BIN, 'monitor', '--kafka', kafka.address]);
+  await Promise.all([archiver.ready(), monitor.ready()]);
+  console.log(
+    `The monitor is at http://127.0.0.1:${monitor.port}/ and the archive at http://127.0.0.1:${archiver.port}/state.txt`,
+  );
+  const services = [decoder, apply, archiver, monitor];
+
   await transferThroughCrashes(provider, subscriber, duration, { 'the decoder': decoder, apply });
   await compare(provider, subscriber);
 
@@ -43,10 +64,12 @@ export async function demo({ duration, keep }: { duration: number; keep?: boolea
   ${psql} ${subscriberUrl} -c "SELECT * FROM accounts WHERE id = 1"
   ${walbus} tail --kafka ${kafka.address} --node bank --set default --from 10s
   ${walbus} status --database ${subscriberUrl}
-  curl http://127.0.0.1:${apply.port}/metrics`);
+  ${walbus} diffs follow http://127.0.0.1:${archiver.port}/
+${services.map(({ port }) => `  curl http://127.0.0.1:${port}/metrics`).join('\n')}`);
     await new Promise((resolve) => process.once('SIGINT', resolve).once('SIGTERM', resolve));
   }
-  await Promise.all([decoder, apply, kafka, providing, subscribing].map((each) => each.stop()));
+  await Promise.all([...services, kafka, providing, subscribing].map((each) => each.stop()));
+  rmSync(archive, { recursive: true });
 }
 
 async function transferThroughCrashes(

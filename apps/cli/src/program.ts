@@ -9,7 +9,12 @@ import * as services from './services';
 import * as read from './values';
 
 /** A flag that a variable can stand in for. */
-function flag(flags: string, description: string, parse?: (text: string) => unknown, variable?: string): Option {
+function flag(
+  flags: string,
+  description: string,
+  parse?: (text: string, earlier: unknown) => unknown,
+  variable?: string,
+): Option {
   const option = new Option(flags, description);
   option.env(variable ?? `WALBUS_${option.name().toUpperCase().replaceAll('-', '_')}`);
   return parse ? option.argParser(parse) : option;
@@ -192,13 +197,57 @@ command(
   diffs,
 ).argument(...LOCATION);
 
+const watching = (): Option[] => [
+  flag(
+    '--kafka <host:port,...>',
+    'a cluster; repeat it, or put ";" between several',
+    read.clusters,
+    'WALBUS_KAFKA_BROKERS',
+  ),
+  flag('--degraded-after <time>', 'the lag or silence that counts as degraded', read.duration).default(5000, '5s'),
+  flag('--down-after <time>', 'and as down', read.duration).default(30_000, '30s'),
+];
+
+command(
+  'monitor',
+  'watch replication through its topics: a status API, metrics and a web page',
+  services.monitor,
+  'runMonitor',
+  [...watching(), ...serving(9474)],
+).hook('preAction', (monitor) => {
+  if (!monitor.getOptionValue('kafka')) monitor.error('error: give --kafka');
+});
+
 command(
   'status',
-  "show a node's lanes, subscribers and subscriptions; exit 1 if one is down",
+  'show one node, or all that Kafka knows of; exit 1 if something is wrong',
   () => import('./status'),
   'status',
-  [database('provider or subscriber'), json()],
-);
+  [database('provider or subscriber').makeOptionMandatory(false), ...watching(), json()],
+).hook('preAction', (status) => {
+  if (!status.getOptionValue('database') && !status.getOptionValue('kafka'))
+    status.error('error: give --database or --kafka');
+  if (status.getOptionValueSource('kafka') === 'cli' && status.getOptionValueSource('database') !== 'cli')
+    status.setOptionValue('database', undefined);
+});
+
+command('wait', "wait until a subscriber has all its sources' rows up to a point", () => import('./wait'), 'wait', [
+  database('subscriber'),
+  new Option('--as-of <time>', 'every row stamped before this, from every site')
+    .argParser(read.time)
+    .conflicts(['sequence', 'lsn']),
+  new Option('--sequence <number>', 'the transaction of this sequence number')
+    .argParser(read.sequence)
+    .conflicts('lsn'),
+  new Option('--lsn <lsn>', "this place in the provider's log").argParser(read.lsn),
+  new Option('--subscription <name>', 'whose sequence number or LSN it is, if there are several'),
+  new Option('--set <name>', 'whose sequence number it is (default: default)').argParser(read.name),
+  new Option('--timeout <time>', 'when to give up').argParser(read.duration).default(30_000, '30s'),
+  json(),
+]).hook('preAction', (wait) => {
+  if (['asOf', 'sequence', 'lsn'].every((name) => wait.getOptionValue(name) === undefined))
+    wait.error('error: give --as-of, --sequence or --lsn');
+});
 
 command('tail', 'print the transactions of some sets of one lane', () => import('./tail'), 'tail', [
   kafka(),

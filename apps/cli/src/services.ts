@@ -2,3 +2,4 @@
 export const decoder = () => import('../../decoder/src');
 export const apply = () => import('../../apply/src');
 export const archiver = () => import('../../archiver/src');
+export const monitor = () => import('../../monitor/src');

@@ -1,5 +1,6 @@
 import { localNode } from '@walbus/catalog';
 import { type Session, withSession } from '@walbus/postgres';
+import { Observer, type Thresholds, assess } from '@walbus/status';
 import { columns, printable } from './columns';
 
 interface Lane {
@@ -66,7 +67,67 @@ async function readStatus(session: Session) {
 const seconds = (value: number | null): string | null => (value === null ? null : `${value.toFixed(1)} s`);
 const megabytes = (bytes: number | null): string | null => (bytes === null ? null : `${(bytes / 1e6).toFixed(1)} MB`);
 
-export async function status({ database, json }: { database: string; json?: boolean }): Promise<void> {
+export function status({
+  database,
+  ...options
+}: { database?: string; kafka: string[][]; json?: boolean } & Thresholds): Promise<void> {
+  return database ? nodeStatus(database, options.json) : kafkaStatus(options);
+}
+
+async function kafkaStatus({
+  kafka,
+  json,
+  ...thresholds
+}: { kafka: string[][]; json?: boolean } & Thresholds): Promise<void> {
+  const observers = kafka.map((brokers) => new Observer(brokers));
+  await Promise.all(observers.map((observer) => observer.look()));
+  const found = assess(
+    observers.map(({ seen }) => seen),
+    thresholds,
+    Date.now(),
+  );
+  const { state, clusters, lanes, links, consumers } = found;
+  if (state !== 'optimal') process.exitCode = 1;
+  if (json) return console.log(JSON.stringify(found));
+  const sections = [
+    `Replication is ${state}.`,
+    lanes.length > 0 &&
+      columns(
+        ['NODE', 'LANE', 'STATE', 'LAG', 'LOG RETAINED', 'COMPLETE AS OF'],
+        lanes.map((each) => [
+          each.node,
+          each.lane,
+          each.state,
+          seconds(each.lagSeconds),
+          megabytes(each.retainedBytes),
+          each.completeAsOf,
+        ]),
+      ),
+    links.length > 0 &&
+      columns(
+        ['PROVIDER', 'SUBSCRIBER', 'SUBSCRIPTION', 'STATE', 'LAG', 'RECORDS', 'CONFLICTS', 'COPYING'],
+        links.map((each) => [
+          each.provider,
+          each.subscriber,
+          each.subscription,
+          each.state,
+          seconds(each.lagSeconds),
+          each.lagRecords,
+          each.conflicts,
+          each.tablesCopying,
+        ]),
+      ),
+    consumers.length > 0 &&
+      columns(
+        ['GROUP', 'NODE', 'RECORDS', 'RETENTION LEFT'],
+        consumers.map((each) => [each.group, each.node, each.lagRecords, seconds(each.retentionLeftSeconds)]),
+      ),
+    ...new Set([...clusters, ...lanes, ...links].map(({ reason }) => reason && printable(reason))),
+  ];
+  console.log(sections.filter(Boolean).join('\n\n'));
+}
+
+async function nodeStatus(database: string, json?: boolean): Promise<void> {
   const found = await withSession(database, { name: 'walbus status' }, readStatus);
   const { node, subscribers, subscriptions } = found;
   if ([...found.lanes, ...subscriptions].some((each) => each.status === 'down')) process.exitCode = 1;

@@ -79,3 +79,14 @@ export const keep = (text: string): object =>
   /^\s*\d+\s*$/.test(text) ? { diffs: count(text) } : { seconds: wholeSeconds(text) };
 
 export const url = reader(z.url({ protocol: /^https?$/ }), 'a URL such as http://host:9473/');
+
+/** The flag may be repeated. */
+export const clusters = (text: string, earlier: unknown = []): string[][] => [
+  ...(earlier as string[][]),
+  ...text
+    .split(';')
+    .filter((each) => each.trim())
+    .map(brokers),
+];
+export const sequence = reader(whole(0, Number.MAX_SAFE_INTEGER), 'a whole number');
+export const lsn = reader(z.string().regex(/^[\da-f]{1,8}\/[\da-f]{1,8}$/i), 'an LSN such as 0/16B3748');

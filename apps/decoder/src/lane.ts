@@ -5,6 +5,7 @@ import { type ReplicationStream, type Session, connect } from '@walbus/postgres'
 import { Catalog, type CatalogEntry, type Checkpoint, LaneWriter, type Lsn, NO_LSN, formatLsn } from '@walbus/records';
 import { type Attempt, pause, together } from '@walbus/service';
 import { Assembler } from './assembler';
+import { CompletenessClock, type Sample } from './completeness';
 import type { Context, Lane } from './context';
 import { LaneTopics } from './lane-topics';
 import { Publisher } from './publisher';
@@ -61,10 +62,7 @@ async function lead(context: Context, lane: Lane, attempt: Attempt): Promise<voi
     await together(attempt.signal, [
       (signal) => leader.decode(backlog?.stream ?? stream, assembler, signal),
       (signal) => leader.confirm(session, attempt, signal, backlog?.upTo),
-      async (signal) => {
-        for (; !signal.aborted; await pause(HEARTBEAT_MS, signal))
-          await session.repeat('SELECT walbus.heartbeat()', []);
-      },
+      (signal) => beat(session, signal),
     ]);
   } catch (error) {
     if (backlog) context.failedBacklogs.add(lane.lane);
@@ -72,6 +70,14 @@ async function lead(context: Context, lane: Lane, attempt: Attempt): Promise<voi
   } finally {
     assembler.close();
     metrics.leader.set({ lane: lane.lane }, 0);
+  }
+}
+
+async function beat(session: Session, signal: AbortSignal): Promise<void> {
+  const clock = new CompletenessClock();
+  for (; !signal.aborted; await pause(HEARTBEAT_MS, signal)) {
+    const { rows } = await session.repeat<Sample>('SELECT * FROM walbus.open_transactions()', []);
+    await session.repeat('SELECT walbus.heartbeat(completeness := $1)', [clock.next(rows[0]!)]);
   }
 }
 
@@ -137,11 +143,8 @@ class Leader {
 
   private mark(): void {
     const { publisher, lane, context } = this;
-    const through = publisher.committedThrough;
-    const checkpoint = this.writer.mark(
-      this.routes.version,
-      through ? { [lane.node]: { committedThrough: through } } : {},
-    );
+    const through = publisher.watermarks[lane.node]?.committedThrough;
+    const checkpoint = this.writer.mark(this.routes.version, publisher.watermarks);
     // Storing a checkpoint writes to the log, which asks for the next mark: that one must not be stored in turn.
     if (publisher.heartbeat || performance.now() - this.markedAt >= MARK_MS.heartbeat || publisher.counts.changes > 0) {
       this.unconfirmed = { checkpoint, through };

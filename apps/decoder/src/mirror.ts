@@ -1,5 +1,6 @@
-// Copies what subscribers report into the provider, where wait_slot_confirm_lsn and people can see it.
-import { Bus, readReport } from '@walbus/bus';
+// Copies what subscribers report into the provider, where wait_slot_confirm_lsn and people can see it,
+// and adds the decoder's own report.
+import { Bus, type DecoderReport, readReport, sendDecoderReport } from '@walbus/bus';
 import type { LocalNode } from '@walbus/catalog';
 import { connect } from '@walbus/postgres';
 import { FIRST_OFFSET, statusTopic } from '@walbus/records';
@@ -8,6 +9,12 @@ import type { Context } from './context';
 
 const WAIT_MS = 700;
 const REST_MS = 50;
+const REPORT_MS = 2000;
+
+const LANES = `
+  SELECT lane_name AS lane, last_error AS error, (pg_current_wal_lsn() - restart_lsn)::float8 AS "retainedBytes",
+         (to_jsonb(s)->>'safe_wal_size')::float8 AS "roomBytes"
+  FROM walbus.lanes LEFT JOIN pg_replication_slots s USING (slot_name)`;
 
 const STORE = `
   WITH stored AS (
@@ -30,7 +37,11 @@ export async function mirrorReports(context: Context, { node }: LocalNode, { sig
   });
   await bus.createTopics({ [topic]: { 'cleanup.policy': 'compact', 'segment.ms': '600000' } });
 
-  for (let from = FIRST_OFFSET; !signal.aborted;) {
+  for (let from = FIRST_OFFSET, reportedAt = 0; !signal.aborted;) {
+    if (Date.now() > reportedAt + REPORT_MS) {
+      await sendDecoderReport(bus, node, (await session.repeat<DecoderReport['lanes'][number]>(LANES, [])).rows);
+      reportedAt = Date.now();
+    }
     const { rows } = await session.repeat<{ now: string; lanes: string[] }>(
       'SELECT clock_timestamp()::text AS now, ARRAY(SELECT lane_name FROM walbus.subscribers WHERE synchronous) AS lanes',
       [],

@@ -11,7 +11,16 @@ import {
   readTruncate,
   relationIdOf,
 } from '@walbus/pgoutput';
-import { type CatalogEntry, type Change, JsonBytes, type LaneWriter, MAX_ROW_BYTES, tableLabel } from '@walbus/records';
+import {
+  type CatalogEntry,
+  type Change,
+  JsonBytes,
+  type LaneWriter,
+  MAX_ROW_BYTES,
+  type Watermarks,
+  latestWatermarks,
+  tableLabel,
+} from '@walbus/records';
 import type { Committed } from './assembler';
 import type { RowOp } from './encoder';
 import type { Held, Segment } from './held';
@@ -36,7 +45,7 @@ interface Survey {
 const ORDINARY: Survey = { catalogs: [] };
 
 export class Publisher {
-  committedThrough: string | undefined;
+  watermarks: Watermarks = {};
   /** Since the last mark. */
   heartbeat: 'seen' | 'urgent' | undefined;
   counts = { transactions: 0, changes: 0 };
@@ -265,7 +274,7 @@ export class Publisher {
       case 'catalog':
         return this.routes.advance(signal.entry);
       case 'H':
-        if (signal.time > (this.committedThrough ?? '')) this.committedThrough = signal.time;
+        this.watermarks = latestWatermarks(this.watermarks, signal.watermarks ?? {});
         this.heartbeat = signal.urgent ? 'urgent' : (this.heartbeat ?? 'seen');
         return;
       case 'E':

@@ -1,12 +1,12 @@
 // What walbus's own functions say through the stream, as rows of tables that only they can write.
 import { type Relation, RowMessage } from '@walbus/pgoutput';
 import type { Session } from '@walbus/postgres';
-import type { CatalogEntry, TableName } from '@walbus/records';
+import type { CatalogEntry, TableName, Watermarks } from '@walbus/records';
 
 type OfTable = TableName & { id: number };
 
 export type Signal = { sets: string[] | null } & (
-  | { type: 'H'; time: string; urgent: boolean }
+  | { type: 'H'; watermarks: Watermarks | null; urgent: boolean }
   | { type: 'Q'; sql: string; role: string; standalone: boolean }
   | { type: 'E' }
   | { type: 'L' }

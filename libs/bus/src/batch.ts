@@ -77,6 +77,8 @@ export interface Fetched {
   messages: Message[];
   /** Where to fetch next. */
   next: Offset;
+  /** When the first of them was written. */
+  writtenAt?: number;
 }
 
 /** The messages from `from` on. A broker may cut the last batch short. */
@@ -97,6 +99,7 @@ export function readBatches(topic: string, bytes: Buffer, from: Offset): Fetched
     const attributes = batch.readUInt16BE(ATTRIBUTES_AT);
     fetched.next = Math.max(fetched.next, base + batch.readInt32BE(23) + 1) as Offset;
     if (attributes & CONTROL) continue;
+    fetched.writtenAt ??= Number(batch.readBigInt64BE(35));
     if ((attributes & CODEC) > 1) {
       throw new WalbusError(
         `topic ${topic} is compressed with a codec other than gzip`,

@@ -1,6 +1,7 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { WalbusError, explain } from '@walbus/errors';
 import { GapError, type Message, type Offset } from '@walbus/records';
+import { ConfigResourceTypes } from 'kafkajs';
 import { type Fetched, readBatches } from './batch';
 import { Link } from './link';
 import { fetchRequest, produceRequest } from './requests';
@@ -101,6 +102,33 @@ export class Bus {
       await cluster.addMultipleTargetTopics(Object.keys(offsets));
       const coordinator = await cluster.findGroupCoordinator({ groupId });
       await coordinator.offsetCommit({ groupId, groupGenerationId: -1, memberId: '', topics });
+    });
+  }
+
+  /** In milliseconds; negative for never. */
+  async retentionOf(topics: string[]): Promise<Record<string, number>> {
+    const resources = topics.map((name) => ({ type: ConfigResourceTypes.TOPIC, name, configNames: ['retention.ms'] }));
+    const described = await this.link().administer((admin) =>
+      admin.describeConfigs({ resources, includeSynonyms: false }),
+    );
+    return Object.fromEntries(
+      described.resources.map(({ resourceName, configEntries }) => [
+        resourceName,
+        Number(configEntries[0]?.configValue ?? -1),
+      ]),
+    );
+  }
+
+  /** Each group's committed offset in each topic's first partition. */
+  groupOffsets(): Promise<[group: string, offsets: Record<string, number>][]> {
+    return this.link().administer(async (admin) => {
+      const found: [string, Record<string, number>][] = [];
+      for (const { groupId } of (await admin.listGroups()).groups) {
+        const topics = await admin.fetchOffsets({ groupId });
+        const offsets = topics.map(({ topic, partitions }) => [topic, Number(partitions[0]?.offset ?? -1)] as const);
+        found.push([groupId, Object.fromEntries(offsets.filter(([, offset]) => offset >= 0))]);
+      }
+      return found;
     });
   }
 

@@ -1,4 +1,4 @@
-// The status topic: what each subscriber says of itself. It is compacted, so the latest report of each one stays.
+// The status topic: what each service says of itself. It is compacted, so the latest report of each one stays.
 import { FORMAT_VERSION, type Message, statusTopic } from '@walbus/records';
 import { z } from 'zod';
 import { BatchWriter } from './batch';
@@ -17,27 +17,72 @@ const SubscriberReport = z.object({
   synchronous: z.boolean(),
   lanes: z.record(z.string(), z.object({ epoch: z.int32(), lsn: z.string().regex(/^[\dA-F]{1,8}\/[\dA-F]{1,8}$/) })),
   error: z.string().nullable(),
+  /** By set, the next to apply. */
+  offsets: z.record(z.string(), z.int()).default({}),
+  lagSeconds: z.number().nullable().default(null),
+  delaySeconds: z.number().default(0),
+  conflicts: z.int().default(0),
+  tablesCopying: z.int().default(0),
+  sources: z
+    .array(
+      z.object({
+        site: z.string(),
+        latencySeconds: z.number().nullable(),
+        completeAsOf: z.string().nullable(),
+        clockSkewSeconds: z.number().nullable(),
+      }),
+    )
+    .default([]),
 });
+
+const DecoderReport = z.object({
+  v: z.literal(FORMAT_VERSION),
+  kind: z.literal('decoder'),
+  time: z.iso.datetime(),
+  lanes: z.array(
+    z.object({
+      lane: z.string(),
+      error: z.string().nullable(),
+      retainedBytes: z.number().nullable(),
+      roomBytes: z.number().nullable(),
+    }),
+  ),
+});
+
+export type DecoderReport = z.infer<typeof DecoderReport>;
 
 export type SubscriberReport = z.infer<typeof SubscriberReport>;
 
-export async function sendReport(
-  bus: Bus,
-  provider: string,
-  fields: Omit<SubscriberReport, 'v' | 'kind' | 'time'>,
-): Promise<void> {
-  const report: SubscriberReport = { v: FORMAT_VERSION, kind: 'subscriber', time: new Date().toISOString(), ...fields };
-  const body = Buffer.from(JSON.stringify(report));
+export type Reported = Omit<z.input<typeof SubscriberReport>, 'v' | 'kind' | 'time'>;
+
+async function send(bus: Bus, node: string, key: string, fields: object): Promise<void> {
+  const body = Buffer.from(JSON.stringify({ v: FORMAT_VERSION, time: new Date().toISOString(), ...fields }));
   const batch = new BatchWriter();
-  batch.add(body, 0, body, body.length, `subscriber/${report.node}/${encodeURIComponent(report.subscription)}`);
-  await bus.produce(statusTopic(provider), batch.finish(Date.now()));
+  batch.add(body, 0, body, body.length, key);
+  await bus.produce(statusTopic(node), batch.finish(Date.now()));
 }
 
-/** Undefined for anything else that the topic may hold. */
-export function readReport({ value }: Message): SubscriberReport | undefined {
-  try {
-    return SubscriberReport.parse(JSON.parse(value));
-  } catch {
-    return undefined;
-  }
+export function sendReport(bus: Bus, provider: string, fields: Reported): Promise<void> {
+  return send(bus, provider, `subscriber/${fields.node}/${encodeURIComponent(fields.subscription)}`, {
+    kind: 'subscriber',
+    ...fields,
+  });
 }
+
+export function sendDecoderReport(bus: Bus, node: string, lanes: DecoderReport['lanes']): Promise<void> {
+  return send(bus, node, 'decoder', { kind: 'decoder', lanes });
+}
+
+/** Gives undefined for anything else that the topic may hold. */
+const reader =
+  <T>(schema: z.ZodType<T>) =>
+  ({ value }: Message): T | undefined => {
+    try {
+      return schema.safeParse(JSON.parse(value)).data;
+    } catch {
+      return undefined;
+    }
+  };
+
+export const readReport = reader(SubscriberReport);
+export const readDecoderReport = reader(DecoderReport);

@@ -44,8 +44,10 @@ export async function lastRecord<R extends LaneRecord>(
   topic: string,
   suits: (record: LaneRecord) => record is R,
   before?: Offset,
+  notBefore?: Offset,
 ): Promise<R | undefined> {
   const range = await bus.range(topic);
+  range.oldest = Math.max(range.oldest, notBefore ?? 0) as Offset;
   const seen = new Set<string>();
   for (let end = before ?? range.end, stride = 8; end > range.oldest; stride *= 4) {
     const from = Math.max(range.oldest, end - stride) as Offset;
@@ -60,7 +62,7 @@ export async function lastRecord<R extends LaneRecord>(
     if (found) return found;
     end = from;
   }
-  if (seen.has('deposed') && !seen.has('valid')) throw copiedTopic(topic);
+  if (notBefore === undefined && seen.has('deposed') && !seen.has('valid')) throw copiedTopic(topic);
   return undefined;
 }
 

@@ -12,10 +12,24 @@ import sequences from './functions/sequences.sql';
 import sets from './functions/sets.sql';
 import status from './functions/status.sql';
 import subscriptions from './functions/subscriptions.sql';
+import watermarks from './functions/watermarks.sql';
 import catalog from './migrations/001-catalog.sql';
 
 const MIGRATIONS = [catalog];
-const FUNCTIONS = [checks, publishing, partitions, lanes, nodes, members, sets, sequences, ddl, subscriptions, status];
+const FUNCTIONS = [
+  checks,
+  publishing,
+  partitions,
+  lanes,
+  nodes,
+  members,
+  sets,
+  sequences,
+  ddl,
+  subscriptions,
+  status,
+  watermarks,
+];
 
 /** The first key of all our advisory locks: "walb". */
 export const LOCK_CLASS = 2002873442;
@@ -57,7 +71,7 @@ export function install(session: Session, release: string, node?: string): Promi
     await session.run(FUNCTIONS.join('\n'));
     await session.run(`
       CREATE OR REPLACE FUNCTION walbus.walbus_version() RETURNS text LANGUAGE sql STABLE AS ${literal(`SELECT ${literal(release)}`)};
-      REVOKE ALL ON ALL FUNCTIONS IN SCHEMA walbus FROM PUBLIC;
+      REVOKE ALL ON ALL ROUTINES IN SCHEMA walbus FROM PUBLIC;
       GRANT EXECUTE ON FUNCTION walbus.is_replaying TO PUBLIC`);
     if (node !== undefined) await session.run(`SELECT walbus.create_node($1, '')`, [node]);
     return { from, to: MIGRATIONS.length };

@@ -1,23 +1,46 @@
 export interface Watermark {
   /** All that committed on that site before this time has gone by. */
   committedThrough: string;
+  /** Every row that the site stamped `now()` before this time has gone by. */
+  completeAsOf?: string;
+  /** What keeps `completeAsOf` back, in words. */
+  heldBy?: string;
+  /** For a site upstream: the relays before the publishing node, and the site's clock minus that node's. */
+  via?: string[];
+  skewMs?: number;
 }
 
 /** By node. Times have one fixed form, so they compare as text. */
 export type Watermarks = Record<string, Watermark>;
 
-/** What holds for all of several topics. */
+/** Of several for one site: each time is the least or the greatest, and an absent one is less than any. */
+function pick(all: Watermark[], which: 0 | -1): Watermark {
+  const by = (field: 'committedThrough' | 'completeAsOf'): Watermark =>
+    all.toSorted((a, b) => ((a[field] ?? '') < (b[field] ?? '') ? -1 : 1)).at(which)!;
+  return { ...by('committedThrough'), completeAsOf: by('completeAsOf').completeAsOf };
+}
+
+/** What holds for all of several topics. Of a site that only some know, nothing does. */
 export function leastWatermarks(all: Watermarks[]): Watermarks {
-  const sites = Object.keys(all[0] ?? {}).filter((site) => all.every((each) => Object.hasOwn(each, site)));
+  if (all.some((each) => Object.keys(each).length === 0)) return {};
+  const sites = [...new Set(all.flatMap((each) => Object.keys(each)))];
   return Object.fromEntries(
-    sites.map((site) => [site, { committedThrough: all.map((each) => each[site]!.committedThrough).sort()[0]! }]),
+    sites.map((site) => [
+      site,
+      pick(
+        all.map((each) => (Object.hasOwn(each, site) ? each[site]! : UNKNOWN)),
+        0,
+      ),
+    ]),
   );
 }
 
-/** A replay repeats old times; what was once true stays true. */
+const UNKNOWN: Watermark = { committedThrough: '1970-01-01T00:00:00.000000Z' };
+
+/** A replay repeats old times, but what was once true stays true. The sites are those that `news` has, if it has any. */
 export function latestWatermarks(known: Watermarks, news: Watermarks): Watermarks {
-  const later = Object.entries(news).filter(
-    ([site, { committedThrough }]) => !Object.hasOwn(known, site) || committedThrough > known[site]!.committedThrough,
+  const merged = Object.entries(news).map(
+    ([site, fresh]) => [site, Object.hasOwn(known, site) ? pick([known[site]!, fresh], -1) : fresh] as const,
   );
-  return { ...known, ...Object.fromEntries(later) };
+  return merged.length > 0 ? Object.fromEntries(merged) : known;
 }

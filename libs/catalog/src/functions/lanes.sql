@@ -60,11 +60,13 @@ CREATE OR REPLACE FUNCTION walbus.drop_stale_slots() RETURNS void LANGUAGE sql A
     AND slot_name NOT IN (SELECT slot_name FROM walbus.lanes)
 $$;
 
--- With "urgent", decoders publish a mark as soon as they see it.
-CREATE OR REPLACE FUNCTION walbus.heartbeat(urgent boolean = false) RETURNS void LANGUAGE sql AS $$
-  SELECT walbus.enqueue('H', NULL, json_build_object(
-    'time', to_char(clock_timestamp() AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"'), 'urgent', urgent))
-$$;
+-- With "urgent", decoders publish a mark as soon as they see it. Only a decoder can vouch for "completeness".
+CREATE OR REPLACE FUNCTION walbus.heartbeat(urgent boolean = false, completeness jsonb = NULL) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+  PERFORM walbus.enqueue('H', NULL, json_build_object('urgent', urgent, 'watermarks', CASE WHEN completeness IS NOT NULL THEN
+    walbus.upstream_watermarks() || jsonb_build_object(node_name, completeness || jsonb_build_object('committedThrough', walbus.iso(clock_timestamp())))
+  END)) FROM walbus.this_node();
+END $$;
 
 CREATE OR REPLACE FUNCTION walbus.keep_local() RETURNS void LANGUAGE sql AS $$
   SELECT walbus.enqueue('L', NULL, '{}')

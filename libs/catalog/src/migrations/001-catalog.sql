@@ -110,7 +110,17 @@ CREATE TABLE walbus.subscriber_report (
 CREATE TABLE walbus.report_mirror (mirrored_through timestamptz NOT NULL, single boolean PRIMARY KEY DEFAULT true CHECK (single));
 INSERT INTO walbus.report_mirror VALUES ('-infinity');
 
+CREATE TABLE walbus.excluded_role (role_id regrole PRIMARY KEY);
+
 -- The subscriber's side.
+
+CREATE TABLE walbus.health (
+  degraded_after interval NOT NULL DEFAULT '5 s',
+  down_after interval NOT NULL DEFAULT '30 s',
+  announced text NOT NULL DEFAULT 'optimal',
+  single boolean PRIMARY KEY DEFAULT true CHECK (single)
+);
+INSERT INTO walbus.health DEFAULT VALUES;
 
 CREATE TABLE walbus.subscription (
   sub_id oid PRIMARY KEY DEFAULT nextval('walbus.id'),
@@ -133,6 +143,8 @@ CREATE TABLE walbus.subscription (
   sub_copy_jobs int NOT NULL,
   sub_kafka_brokers text,
   sub_archive_url text,
+  -- The provider's clock minus ours.
+  sub_clock_skew interval,
   sub_stage text NOT NULL DEFAULT 'new' CHECK (sub_stage IN ('new', 'copying', 'ready')),
   -- Which of the subscribed tables apply is to queue for a copy.
   sub_copy_request text CHECK (sub_copy_request IN ('sequences', 'missing', 'replace missing', 'replace all')),
@@ -149,6 +161,7 @@ CREATE TABLE walbus.reader_progress (
   origin name,
   position jsonb NOT NULL,
   watermarks jsonb NOT NULL DEFAULT '{}',
+  latencies jsonb NOT NULL DEFAULT '{}',
   commit_time timestamptz,
   sequence_set text,
   sequence_number bigint,

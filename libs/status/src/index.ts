@@ -1,0 +1,3 @@
+export * from './assess';
+export * from './model';
+export * from './observer';

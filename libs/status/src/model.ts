@@ -1,0 +1,72 @@
+// What /api/status answers. Times are ISO 8601, durations seconds. The web page imports these types too.
+
+export type State = 'optimal' | 'degraded' | 'down';
+
+export interface Judged {
+  state: State;
+  /** With its remedy. Null when optimal. */
+  reason: string | null;
+}
+
+/** A provider's lane, up to Kafka. */
+export interface LaneStatus extends Judged {
+  node: string;
+  lane: string;
+  sets: string[];
+  lagSeconds: number | null;
+  recordsPerSecond: number | null;
+  completeAsOf: string | null;
+  heldBy: string | null;
+  retainedBytes: number | null;
+  /** Before the slot is invalidated. Null if there is no limit. */
+  roomBytes: number | null;
+}
+
+export interface Backlog {
+  lagRecords: number | null;
+  /** Until retention removes the next record to read. Null if it never does. */
+  retentionLeftSeconds: number | null;
+}
+
+export interface SourceStatus {
+  site: string;
+  latencySeconds: number | null;
+  completeAsOf: string | null;
+  clockSkewSeconds: number | null;
+}
+
+/** One subscription. */
+export interface LinkStatus extends Judged, Backlog {
+  id: string;
+  provider: string;
+  subscriber: string;
+  subscription: string;
+  sets: string[];
+  lagSeconds: number | null;
+  recordsPerSecond: number | null;
+  lastError: string | null;
+  conflicts: number;
+  tablesCopying: number;
+  retainedBytes: number | null;
+  roomBytes: number | null;
+  sources: SourceStatus[];
+}
+
+/** Any other consumer group. It has no say in the state. */
+export interface ConsumerStatus extends Backlog {
+  group: string;
+  node: string;
+  sets: string[];
+}
+
+export interface Status {
+  state: State;
+  time: string;
+  clusters: (Judged & { brokers: string })[];
+  lanes: LaneStatus[];
+  links: LinkStatus[];
+  consumers: ConsumerStatus[];
+}
+
+/** By link, its latest lags and rates, one a second. */
+export type History = Record<string, { lag: (number | null)[]; rate: (number | null)[] }>;
