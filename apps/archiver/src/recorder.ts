@@ -193,14 +193,6 @@ class Recorder {
   private async advance(clock: number): Promise<void> {
     const { settings, folder, transactions } = this.recording;
     const { format } = settings;
-    if (!folder.latest) {
-      await folder.add({
-        sequence: 0,
-        time: boundaryOf(this.calendar, 0, clock) - interval,
-        format,
-        place: this.place,
-      });
-    }
     for (
       let time;
       (time = nextStamp(this.calendar, folder.latest!.time, this.pending?.boundary, clock)) !== undefined;
