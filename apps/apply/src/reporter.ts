@@ -32,10 +32,10 @@ const DETAILS = `
           WHERE sub_id = $1 AND reader = 'main') AS offsets,
          (SELECT count(*)::int FROM walbus.table_sync WHERE sub_id = $1 AND status <> 'r') AS "tablesCopying",
          (SELECT extract(epoch FROM sub_clock_skew)::float8 FROM walbus.subscription WHERE sub_id = $1) AS skew,
-         (SELECT coalesce(jsonb_agg(site), '[]') FROM (
+         (SELECT coalesce(jsonb_agg(sites), '[]') FROM (
             SELECT source AS site, extract(epoch FROM max(latencies[1])) AS "latencySeconds", extract(epoch FROM min(clock_skew)) AS "clockSkewSeconds",
                    CASE WHEN every(complete_as_of IS NOT NULL) THEN walbus.iso(min(complete_as_of)) END AS "completeAsOf"
-            FROM walbus.source_paths WHERE subscription_name = $2 GROUP BY 1) site) AS sources`;
+            FROM walbus.source_paths WHERE subscription_name = $2 GROUP BY 1) sites) AS sources`;
 
 export async function keepReporting(context: Context, session: Session, { signal, well }: Attempt): Promise<void> {
   const bus = new Bus(context.brokers, signal);
