@@ -16,18 +16,19 @@ export interface Completeness {
 /** The empty text is before every time, and stands for "unknown". */
 export class CompletenessClock {
   private previous = '';
+  private published = '';
   private held = new Map<string, string>();
 
   /** Each sample must be taken before the heartbeat that carries its result commits. */
   next({ oldest, holder, prepared }: Sample): Completeness {
     // A prepared transaction began after whatever held before it appeared.
-    this.held = new Map(prepared.map((xid) => [xid, this.held.get(xid) ?? this.previous]));
+    this.held = new Map(prepared.map((xid) => [xid, this.held.get(xid) ?? this.published]));
     let value = oldest ?? '';
     let heldBy = holder ?? undefined;
     for (const [xid, since] of this.held) if (since < value) [value, heldBy] = [since, `prepared transaction ${xid}`];
     // One heartbeat late: a transaction gets its stamp a moment before its session shows it.
-    const published = value < this.previous ? value : this.previous;
+    this.published = value < this.previous ? value : this.previous;
     this.previous = value;
-    return { completeAsOf: published || undefined, heldBy };
+    return { completeAsOf: this.published || undefined, heldBy };
   }
 }
