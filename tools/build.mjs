@@ -48,6 +48,6 @@ await build({
   lineLimit: 200,
   loader: { '.sql': 'text' },
   banner: { js: '#!/usr/bin/env node' },
-  external: ['@node-rs/crc32', 'fs-native-extensions', 'pg-native', ...optionalInNest],
+  external: ['@node-rs/crc32', 'fs-native-extensions', 'snappy', 'lz4-napi', 'pg-native', ...optionalInNest],
   logLevel: 'warning',
 });

@@ -1,6 +1,6 @@
 import { Bus } from '@walbus/bus';
 import { explain } from '@walbus/errors';
-import { type Progress, setTopic } from '@walbus/records';
+import { type Progress, setTopic, topicPrefix } from '@walbus/records';
 import { type Attempt, childOf, pause, together } from '@walbus/service';
 import type { Context } from './context';
 import { type Isolation, Reader } from './reader';
@@ -39,7 +39,7 @@ async function commitOffsets(context: Context, progress: Progress, signal: Abort
       ([set, { offset }]) => [setTopic(provider, set), offset] as const,
     );
     await bus
-      .commitOffsets(`walbus.apply.${node}.${name}`, Object.fromEntries(offsets))
+      .commitOffsets(`${topicPrefix()}.apply.${node}.${name}`, Object.fromEntries(offsets))
       .catch((error) => context.log.debug(`could not commit offsets: ${explain(error).message}`));
   }
 }

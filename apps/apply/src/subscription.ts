@@ -28,6 +28,7 @@ export interface Subscription {
   delayMs: number;
   policy: Policy;
   structure: boolean;
+  acceptDdl: boolean;
   copyJobs: number;
   stage: 'new' | 'copying' | 'ready';
   /** Every set has its place to start from, or will get it with the first copy. */
@@ -40,7 +41,7 @@ export interface Subscription {
 const SUBSCRIPTIONS = `
   SELECT sub_id AS id, sub_name AS name, sub_revision::float8 AS revision, target.node_name AS node, origin.node_name AS provider,
          sub_provider_instance AS instance, coalesce(if_dsn, sub_provider_dsn) AS dsn, sub_kafka_brokers AS brokers,
-         sub_archive_url AS "archiveUrl",
+         sub_archive_url AS "archiveUrl", sub_accept_ddl AS "acceptDdl",
          sub_replication_sets AS sets, sub_enabled AS enabled, sub_forward_origins <> '{}' AS "forwardAll",
          extract(epoch FROM sub_apply_delay)::float8 * 1000 AS "delayMs", sub_conflict_resolution AS policy,
          sub_synchronize_structure AS structure, sub_copy_jobs AS "copyJobs", sub_stage AS stage,

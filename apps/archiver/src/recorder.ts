@@ -15,6 +15,7 @@ import {
   formatLine,
   otherDatabase,
   setTopic,
+  topicPrefix,
 } from '@walbus/records';
 import { type Attempt, type Log, pause } from '@walbus/service';
 import type { Counter } from 'prom-client';
@@ -225,7 +226,7 @@ class Recorder {
     const sets = Object.keys(position.topics).sort();
     const offsets = Object.fromEntries(sets.map((set) => [setTopic(node, set), position.topics[set]!.offset]));
     this.bus
-      .commitOffsets(`walbus.archiver.${node}.${sets.join('.')}`, offsets)
+      .commitOffsets(`${topicPrefix()}.archiver.${node}.${sets.join('.')}`, offsets)
       .catch((error) => this.recording.log.debug(explain(error).message));
   }
 }

@@ -1,4 +1,4 @@
-import { install } from '@walbus/catalog';
+import { install, installScript } from '@walbus/catalog';
 import { withSession } from '@walbus/postgres';
 import { RELEASE } from './release';
 
@@ -6,11 +6,14 @@ export async function init({
   database,
   node,
   json,
+  printSql,
 }: {
   database: string;
   node?: string;
   json?: boolean;
+  printSql?: boolean;
 }): Promise<void> {
+  if (printSql) return console.log(installScript(RELEASE, node));
   const { from, to } = await withSession(database, { name: 'walbus init' }, (session) =>
     install(session, RELEASE, node),
   );

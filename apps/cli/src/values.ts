@@ -78,8 +78,6 @@ export function wholeSeconds(text: string): number {
 export const keep = (text: string): object =>
   /^\s*\d+\s*$/.test(text) ? { diffs: count(text) } : { seconds: wholeSeconds(text) };
 
-export const url = reader(z.url({ protocol: /^https?$/ }), 'a URL such as http://host:9473/');
-
 /** The flag may be repeated. */
 export const clusters = (text: string, earlier: unknown = []): string[][] => [
   ...(earlier as string[][]),
@@ -90,3 +88,10 @@ export const clusters = (text: string, earlier: unknown = []): string[][] => [
 ];
 export const sequence = reader(whole(0, Number.MAX_SAFE_INTEGER), 'a whole number');
 export const lsn = reader(z.string().regex(/^[\da-f]{1,8}\/[\da-f]{1,8}$/i), 'an LSN such as 0/16B3748');
+export const prefix = reader(
+  z
+    .string()
+    .regex(/^[\w-]+(\.[\w-]+)*\.?$/)
+    .transform((text) => text.replace(/\.$/, '')),
+  'letters, digits, "_" and "-", with dots between',
+);

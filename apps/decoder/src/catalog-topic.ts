@@ -1,5 +1,5 @@
 // Appends each catalog version to the catalog topic. Replicas may race: the loser's records fail the fence.
-import { Appender, Bus } from '@walbus/bus';
+import { Appender, Bus, ensureTopics, planTopics } from '@walbus/bus';
 import type { LocalNode } from '@walbus/catalog';
 import { connect } from '@walbus/postgres';
 import {
@@ -39,7 +39,7 @@ export async function publishCatalog(
   const topic = catalogTopic(node);
   const bus = new Bus(settings.kafka, signal);
   const session = await connect(settings.database, { name: 'walbus decoder', signal });
-  await bus.createTopics({ [topic]: { 'cleanup.policy': 'delete', 'retention.ms': '-1', 'retention.bytes': '-1' } });
+  await ensureTopics(bus, [planTopics(node, [], settings).catalog], settings);
 
   let published = 0;
   let read = 0 as Offset;

@@ -1,5 +1,5 @@
 // The topics that a lane's leader writes: taking each over from whoever wrote it last, and waiting for Kafka.
-import { Appender, Bus, lastRecord } from '@walbus/bus';
+import { Appender, Bus, ensureTopics, lastRecord, planTopics } from '@walbus/bus';
 import { WalbusError } from '@walbus/errors';
 import type { Session } from '@walbus/postgres';
 import {
@@ -17,8 +17,6 @@ import {
 import type { Context, Lane } from './context';
 
 const MAX_QUEUED_BYTES = 6 << 20;
-/** For a record's fields other than its changes, and its batch's. */
-const ENVELOPE_BYTES = 148_588;
 
 export class LaneTopics {
   private readonly open = new Map<string, { bus: Bus; appender: Appender }>();
@@ -34,17 +32,10 @@ export class LaneTopics {
   async add(sets: string[], known: Checkpoint['topics'] = {}): Promise<void> {
     const fresh = sets.filter((set) => !this.open.has(set));
     if (fresh.length === 0) return;
-    const { kafka, recordBytes } = this.context.settings;
-    const config = {
-      'cleanup.policy': 'delete',
-      'compression.type': 'producer',
-      'max.message.bytes': String(Math.max(recordBytes, 900_000) + ENVELOPE_BYTES),
-    };
-    const bus = new Bus(kafka, this.signal);
+    const { settings } = this.context;
+    const bus = new Bus(settings.kafka, this.signal);
     // One that the checkpoint knows is created too: it is then found to end too early, which says more than "unknown topic".
-    await bus
-      .createTopics(Object.fromEntries(fresh.map((set) => [setTopic(this.lane.node, set), config])))
-      .finally(bus.close);
+    await ensureTopics(bus, planTopics(this.lane.node, fresh, settings).sets, settings).finally(bus.close);
     await Promise.all(fresh.map((set) => this.takeOver(set, Object.hasOwn(known, set) ? known[set] : undefined)));
     await this.flush();
   }

@@ -1,6 +1,6 @@
 // Copies what subscribers report into the provider, where wait_slot_confirm_lsn and people can see it,
 // and adds the decoder's own report.
-import { Bus, type DecoderReport, readReport, sendDecoderReport } from '@walbus/bus';
+import { Bus, type DecoderReport, readReport, sendDecoderReport, ensureTopics, planTopics } from '@walbus/bus';
 import type { LocalNode } from '@walbus/catalog';
 import { connect } from '@walbus/postgres';
 import { FIRST_OFFSET, statusTopic } from '@walbus/records';
@@ -35,7 +35,7 @@ export async function mirrorReports(context: Context, { node }: LocalNode, { sig
     settings: { synchronous_commit: 'off' },
     signal,
   });
-  await bus.createTopics({ [topic]: { 'cleanup.policy': 'compact', 'segment.ms': '600000' } });
+  await ensureTopics(bus, [planTopics(node, [], settings).status], settings);
 
   for (let from = FIRST_OFFSET, reportedAt = 0; !signal.aborted;) {
     if (Date.now() > reportedAt + REPORT_MS) {

@@ -3,5 +3,8 @@ export abstract class DecoderSettings {
   abstract database: string;
   abstract kafka: string[];
   abstract recordBytes: number;
+  abstract replicationFactor?: number;
+  abstract retention?: number;
+  abstract createTopics: boolean;
   abstract spoolDir: string;
 }

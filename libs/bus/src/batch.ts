@@ -1,9 +1,9 @@
 // Kafka's record batches (magic 2), written into one buffer and read in place. kafkajs does both field by field, which
 // costs several times the CPU of everything else that a service does.
-import { gunzipSync } from 'node:zlib';
 import { crc32c } from '@node-rs/crc32';
 import { WalbusError } from '@walbus/errors';
 import type { Message, Offset } from '@walbus/records';
+import { CODECS } from './codecs';
 
 const HEADER_BYTES = 61;
 const LENGTH_END = 12;
@@ -100,14 +100,10 @@ export function readBatches(topic: string, bytes: Buffer, from: Offset): Fetched
     fetched.next = Math.max(fetched.next, base + batch.readInt32BE(23) + 1) as Offset;
     if (attributes & CONTROL) continue;
     fetched.writtenAt ??= Number(batch.readBigInt64BE(35));
-    if ((attributes & CODEC) > 1) {
-      throw new WalbusError(
-        `topic ${topic} is compressed with a codec other than gzip`,
-        "Set its compression.type to 'producer'.",
-      );
-    }
-    const records = batch.subarray(HEADER_BYTES);
-    readRecords(attributes & CODEC ? gunzipSync(records) : records, base, from, fetched.messages);
+    const decompress = CODECS[attributes & CODEC];
+    if (!decompress)
+      throw new WalbusError(`topic ${topic} is compressed with an unknown codec`, 'Change its compression.type.');
+    readRecords(decompress(batch.subarray(HEADER_BYTES)), base, from, fetched.messages);
   }
   return fetched;
 }

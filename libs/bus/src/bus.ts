@@ -5,6 +5,7 @@ import { ConfigResourceTypes } from 'kafkajs';
 import { type Fetched, readBatches } from './batch';
 import { Link } from './link';
 import { fetchRequest, produceRequest } from './requests';
+import type { TopicPlan } from './topic-plan';
 
 const FETCH_BYTES = 1 << 20;
 const RETRY_MS = [20, 100, 300, 600, 1000];
@@ -41,17 +42,13 @@ export class Bus {
     });
   }
 
-  /** A topic that exists is left as it is. */
-  async createTopics(configs: Record<string, Record<string, string>>): Promise<void> {
-    const existing = new Set(await this.topics());
-    const topics = Object.entries(configs)
-      .filter(([topic]) => !existing.has(topic))
-      .map(([topic, config]) => ({
-        topic,
-        numPartitions: 1,
-        configEntries: Object.entries(config).map(([name, value]) => ({ name, value })),
-      }));
-    if (topics.length === 0) return;
+  async createTopics(plans: TopicPlan[]): Promise<void> {
+    const topics = plans.map(({ topic, replicationFactor, config }) => ({
+      topic,
+      numPartitions: 1,
+      replicationFactor,
+      configEntries: Object.entries(config).map(([name, value]) => ({ name, value })),
+    }));
     await this.read((link) => link.administer((admin) => admin.createTopics({ topics, waitForLeaders: false })));
   }
 
@@ -105,17 +102,27 @@ export class Bus {
     });
   }
 
-  /** In milliseconds; negative for never. */
-  async retentionOf(topics: string[]): Promise<Record<string, number>> {
-    const resources = topics.map((name) => ({ type: ConfigResourceTypes.TOPIC, name, configNames: ['retention.ms'] }));
-    const described = await this.link().administer((admin) =>
-      admin.describeConfigs({ resources, includeSynonyms: false }),
-    );
-    return Object.fromEntries(
-      described.resources.map(({ resourceName, configEntries }) => [
-        resourceName,
-        Number(configEntries[0]?.configValue ?? -1),
-      ]),
+  describeTopics(
+    topics: string[],
+  ): Promise<Map<string, { partitions: number; config: Partial<Record<string, string>> }>> {
+    const resources = topics.map((name) => ({ type: ConfigResourceTypes.TOPIC, name }));
+    return this.read((link) =>
+      link.administer(async (admin) => {
+        const metadata = await admin.fetchTopicMetadata({ topics });
+        const described = await admin.describeConfigs({ resources, includeSynonyms: false });
+        return new Map(
+          described.resources.map(({ resourceName, configEntries }) => {
+            const partitions = metadata.topics.find(({ name }) => name === resourceName)!.partitions.length;
+            return [
+              resourceName,
+              {
+                partitions,
+                config: Object.fromEntries(configEntries.map((entry) => [entry.configName, entry.configValue])),
+              },
+            ];
+          }),
+        );
+      }),
     );
   }
 

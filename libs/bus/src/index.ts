@@ -6,3 +6,5 @@ export * from './seek';
 export * from './transport';
 export * from './start';
 export * from './steps.controller';
+export { configureSecurity } from './security';
+export * from './topic-plan';

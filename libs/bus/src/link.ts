@@ -1,8 +1,10 @@
 // kafkajs's connections, metadata and authentication, with failures that come at once and retries left to the caller.
-import { type Socket, connect } from 'node:net';
+import { type Socket, connect, isIP } from 'node:net';
+import { type ConnectionOptions, connect as connectTls } from 'node:tls';
 import { WalbusError, explain } from '@walbus/errors';
 import { type Admin, type Broker, type Cluster, Kafka, logLevel } from 'kafkajs';
 import RequestQueue from 'kafkajs/src/network/requestQueue';
+import { securityFor } from './security';
 
 // As shipped, an idle connection re-arms a 1 ms timer for ever.
 const schedule = RequestQueue.prototype.scheduleCheckPendingRequests;
@@ -29,15 +31,17 @@ export class Link {
   private connected: Promise<void> | undefined;
 
   constructor(private readonly brokers: string[]) {
+    const { ssl, sasl } = securityFor(brokers);
     this.kafka = new Kafka({
       brokers,
+      sasl,
       clientId: 'walbus',
       logLevel: logLevel.NOTHING,
       connectionTimeout: 5000,
       requestTimeout: 30_000,
       // Enough to try each broker that was named.
       retry: { retries: brokers.length + 1, initialRetryTime: 30, maxRetryTime: 200 },
-      socketFactory: ({ host, port, onConnect }) => this.open(host, port, onConnect),
+      socketFactory: ({ host, port, onConnect }) => this.open(host, port, ssl, onConnect),
     });
     const create = Object.getOwnPropertySymbols(this.kafka).find(
       (key) => key.description === 'private:Kafka:createCluster',
@@ -88,15 +92,18 @@ export class Link {
     this.cluster.disconnect().catch(() => undefined);
   }
 
-  private open(host: string, port: number, onConnect: () => void): Socket {
+  private open(host: string, port: number, ssl: ConnectionOptions | undefined, onConnect: () => void): Socket {
     if (this.broken) throw this.lost();
-    const socket = connect({ host, port, noDelay: true, keepAlive: true, keepAliveInitialDelay: 10_000 }, onConnect);
+    const socket = ssl
+      ? connectTls({ host, port, servername: isIP(host) ? undefined : host, ...ssl }, onConnect)
+      : connect({ host, port }, onConnect);
+    socket.setNoDelay().setKeepAlive(true, 10_000);
     let answered = 0;
     let up = false;
     this.sockets.add(socket);
     return socket
       .setMaxListeners(0)
-      .on('connect', () => (up = true))
+      .on(ssl ? 'secureConnect' : 'connect', () => (up = true))
       .on('data', () => (answered = socket.bytesWritten))
       .on('close', () => {
         this.sockets.delete(socket);
@@ -108,7 +115,7 @@ export class Link {
   private lost(): WalbusError {
     return new WalbusError(
       `lost the connection to Kafka at ${this.brokers.join(',')}`,
-      'Check that the brokers are running.',
+      'Check that the brokers are running, and that security.protocol is theirs.',
       true,
     );
   }
@@ -118,6 +125,18 @@ export class Link {
     while (cause.cause instanceof Error || cause.errors?.[0]) cause = cause.errors?.[0] ?? (cause.cause as Error);
     if (cause instanceof WalbusError) return cause;
     const place = `Kafka at ${this.brokers.join(',')}`;
+    if (/SASL|Authentication/.test(cause.name + cause.type)) {
+      return new WalbusError(
+        `${place}: ${cause.message}`,
+        'Check the credentials and the mechanism in --kafka-config.',
+      );
+    }
+    if (/certificate|SSL routines/.test(cause.message)) {
+      return new WalbusError(
+        `${place}: ${cause.message.trim()}`,
+        'Check security.protocol, ssl.ca.location and our own certificate.',
+      );
+    }
     if (cause.name === 'KafkaJSConnectionError') {
       const reason = cause.message.replace('Connection error: ', '') || 'connection refused';
       return new WalbusError(
@@ -133,5 +152,6 @@ export class Link {
 const REMEDIES: Record<string, string> = {
   MESSAGE_TOO_LARGE: "Raise the topic's max.message.bytes, or lower the decoder's --record-bytes.",
   UNKNOWN_TOPIC_OR_PARTITION: "Start that node's decoder, and check that it writes to this cluster.",
+  TOPIC_AUTHORIZATION_FAILED: 'Grant the ACLs that "walbus topics --print" lists.',
   NOT_ENOUGH_REPLICAS: "Bring the topic's replicas back in sync.",
 };

@@ -13,6 +13,7 @@ import {
   maxLsn,
   offsetBy,
   parseLsn,
+  parseTopic,
   setTopic,
 } from '@walbus/records';
 import type { Bus } from './bus';
@@ -34,7 +35,7 @@ export async function latestMarks(bus: Bus, node: string, sets: string[]): Promi
     const topic = setTopic(node, set);
     const mark = topics.includes(topic) ? await lastRecord(bus, topic, isMark) : undefined;
     if (!mark) {
-      const known = topics.filter((each) => /^walbus\.[\w-]+\.set\./.test(each)).sort();
+      const known = topics.filter((each) => parseTopic(each)?.set).sort();
       const listed =
         known.length > 0 ? ` This cluster has: ${known.slice(0, 12).join(', ')}${known.length > 12 ? ', …' : ''}.` : '';
       throw new WalbusError(

@@ -1,6 +1,7 @@
 // Tables change by migrations, each applied once. Functions and views hold no data, so each init installs them anew.
 import { WalbusError } from '@walbus/errors';
 import { type Session, literal } from '@walbus/postgres';
+import access from './functions/access.sql';
 import checks from './functions/checks.sql';
 import ddl from './functions/ddl.sql';
 import lanes from './functions/lanes.sql';
@@ -29,6 +30,7 @@ const FUNCTIONS = [
   subscriptions,
   status,
   watermarks,
+  access,
 ];
 
 /** The first key of all our advisory locks: "walb". */
@@ -56,24 +58,36 @@ export async function requireCatalog(session: Session): Promise<void> {
   throw new WalbusError(`database ${database} ${cause}`, 'Run "walbus init" on it.');
 }
 
-export function install(session: Session, release: string, node?: string): Promise<{ from: number; to: number }> {
-  return session.transaction(async () => {
-    if (Number(await session.value('SHOW server_version_num')) < 120000) {
-      throw new WalbusError('this PostgreSQL is older than 12', 'Providers need 12 or later, subscribers 14 or later.');
-    }
-    await session.run(
-      `SELECT pg_advisory_xact_lock(${LOCK_CLASS}, ${LOCKS.install}); SET LOCAL check_function_bodies = off`,
+/** Safe to repeat. It leaves the transaction to whoever runs it. */
+export function installScript(release: string, node?: string): string {
+  const block = (body: string): string => `DO $walbus$ BEGIN\n${body}\nEND $walbus$;`;
+  const migrations = MIGRATIONS.map((migration, index) => {
+    const due =
+      index === 0
+        ? `to_regclass('walbus.migration') IS NULL`
+        : `(SELECT max(version) FROM walbus.migration) = ${index}`;
+    return block(
+      `IF ${due} THEN EXECUTE $migration$\n${migration}INSERT INTO walbus.migration VALUES (${index + 1})$migration$; END IF;`,
     );
-    const from = await installedVersion(session);
-    for (const [index, migration] of MIGRATIONS.entries()) {
-      if (index >= from) await session.run(`${migration}; INSERT INTO walbus.migration VALUES (${index + 1})`);
-    }
-    await session.run(FUNCTIONS.join('\n'));
-    await session.run(`
-      CREATE OR REPLACE FUNCTION walbus.walbus_version() RETURNS text LANGUAGE sql STABLE AS ${literal(`SELECT ${literal(release)}`)};
-      REVOKE ALL ON ALL ROUTINES IN SCHEMA walbus FROM PUBLIC;
-      GRANT EXECUTE ON FUNCTION walbus.is_replaying TO PUBLIC`);
-    if (node !== undefined) await session.run(`SELECT walbus.create_node($1, '')`, [node]);
-    return { from, to: MIGRATIONS.length };
   });
+  return [
+    `SELECT pg_advisory_xact_lock(${LOCK_CLASS}, ${LOCKS.install});\nSET check_function_bodies = off;`,
+    ...migrations,
+    block(
+      `IF (SELECT max(version) FROM walbus.migration) > ${MIGRATIONS.length} THEN RAISE 'schema walbus is newer than this script'; END IF;`,
+    ),
+    `CREATE OR REPLACE FUNCTION walbus.walbus_version() RETURNS text LANGUAGE sql STABLE AS ${literal(`SELECT ${literal(release)}`)};`,
+    ...FUNCTIONS,
+    'RESET check_function_bodies;',
+    ...(node === undefined ? [] : [`SELECT walbus.create_node(${literal(node)}, '');`]),
+  ].join('\n\n');
+}
+
+export async function install(session: Session, release: string, node?: string): Promise<{ from: number; to: number }> {
+  if (Number(await session.value('SHOW server_version_num')) < 120000) {
+    throw new WalbusError('this PostgreSQL is older than 12', 'Providers need 12 or later, subscribers 14 or later.');
+  }
+  const from = await installedVersion(session);
+  await session.transaction(() => session.run(installScript(release, node)));
+  return { from, to: MIGRATIONS.length };
 }

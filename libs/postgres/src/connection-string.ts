@@ -1,7 +1,9 @@
 // A connection string may hold a password, so no message here quotes any of it.
+import { createReadStream, existsSync, readFileSync } from 'node:fs';
 import { WalbusError } from '@walbus/errors';
 import type { ClientConfig } from 'pg';
 import { parse, toClientConfig } from 'pg-connection-string';
+import { getFileName, getPassword } from 'pgpass/lib/helper';
 
 const PAIR = /\s*(\w+)\s*=\s*(?:'((?:[^'\\]|\\.)*)'|((?!')(?:[^\s\\]|\\.)*))/gsy;
 
@@ -23,25 +25,64 @@ function pairsToUrl(text: string): string {
   return `postgres:///?${new URLSearchParams(values).toString()}`;
 }
 
-/** Reads a URL or `key=value` pairs, as libpq does. */
-export function readConnectionString(given: string): ClientConfig {
-  const text = given.trim();
+/** In place of a connection string: the file that holds one. */
+export const fromFile = (path: string): string => `\0${path}`;
+
+const SSL_VARIABLES = { sslmode: 'PGSSLMODE', sslrootcert: 'PGSSLROOTCERT', sslcert: 'PGSSLCERT', sslkey: 'PGSSLKEY' };
+
+export type Connection = ClientConfig & { sslmode: string };
+
+/** Reads a URL or `key=value` pairs as libpq does, and any files that they name. */
+export function readConnectionString(given: string): Connection {
+  const text = (given.startsWith('\0') ? readFileSync(given.slice(1), 'utf8') : given).trim();
   const url = /^postgres(ql)?:\/\//.test(text) ? text : pairsToUrl(text);
+  // A parameter that comes later wins.
+  const defaults = new URLSearchParams({ sslmode: 'prefer' });
+  for (const [name, variable] of Object.entries(SSL_VARIABLES))
+    if (process.env[variable]) defaults.set(name, process.env[variable]);
   try {
-    const { dbname, hostaddr, ...options } = parse(url, { useLibpqCompat: true });
-    const config = toClientConfig(options);
+    const { dbname, hostaddr, passfile, ...options } = parse(
+      url.replace(/\?|$/, () => `?${defaults.toString()}&`),
+      { useLibpqCompat: true },
+    );
+    const config = toClientConfig(options) as Connection;
     if (typeof dbname === 'string') config.database = dbname;
     if (typeof hostaddr === 'string') config.host = hostaddr;
-    return config;
+    if (config.sslmode === 'allow') config.ssl = { ...(config.ssl as object), rejectUnauthorized: false };
+    config.password ||=
+      process.env.PGPASSWORD ||
+      ((connection?: object) => passwordFor(connection!, (passfile as string) ?? getFileName()));
+    return Object.assign(config, passfile && { passfile });
   } catch (error) {
-    throw error instanceof Error && 'path' in error ? error : unreadable('has a part that cannot be read');
+    if (error instanceof Error && 'path' in error) throw error;
+    throw unreadable(
+      /verify-ca/.test(String(error)) ? 'has sslmode=verify-ca but no sslrootcert' : 'has a part that cannot be read',
+    );
   }
+}
+
+async function passwordFor(connection: object, file: string): Promise<string> {
+  const password =
+    existsSync(file) &&
+    (await new Promise<string | undefined>((resolve) => getPassword(connection, createReadStream(file), resolve)));
+  if (password) return password;
+  throw new WalbusError(
+    'the server asks for a password, and there is none',
+    `Put it in the connection string, in PGPASSWORD or in ${file}.`,
+  );
 }
 
 /** The same connection for a client program: the password goes in its environment, out of sight of `ps`. */
 export function forClientProgram(given: string): { dbname: string; env: NodeJS.ProcessEnv } {
   const config: Record<string, unknown> = { ...readConnectionString(given) };
-  const names = { host: 'host', port: 'port', user: 'user', database: 'dbname', options: 'options' };
+  const names = {
+    host: 'host',
+    port: 'port',
+    user: 'user',
+    database: 'dbname',
+    options: 'options',
+    passfile: 'passfile',
+  };
   const ssl = Object.keys(config).filter((key) => /^ssl\w/.test(key));
   const pairs = [...Object.entries(names), ...ssl.map((key) => [key, key] as const)]
     .filter(([key]) => config[key])

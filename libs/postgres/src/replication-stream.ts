@@ -31,6 +31,7 @@ export class ReplicationStream {
   private confirmed = NO_LSN;
   private pausing = false;
   private held = false;
+  private turnBytes = 0;
   private flooded = false;
   private window = { since: 0, bytes: 0 };
   private heardAt = Date.now();
@@ -125,25 +126,29 @@ export class ReplicationStream {
       return this.fail(error as Error);
     }
     this.queuedBytes = this.blocks.reduce((bytes, block) => bytes + block.length, 0);
-    const { window, heardAt } = this;
-    window.bytes += chunk.length;
-    // The server sends each message alone. A wait lets many gather, which saves work at both ends.
-    if (chunk.length < SHORT_READ_BYTES && !this.pausing) {
-      if (heardAt - window.since >= RATE_WINDOW_MS) {
-        this.flooded = window.bytes > (heardAt - window.since) * FLOOD_BYTES_PER_MS;
-        this.window = { since: heardAt, bytes: 0 };
-      }
-      this.pausing = true;
-      setTimeout(
-        () => {
-          this.pausing = false;
-          this.regulate();
-        },
-        this.flooded ? PAUSE_MS.flooded : PAUSE_MS.calm,
-      );
-    }
+    this.window.bytes += chunk.length;
+    // TLS hands over one read in many small pieces, so they are counted together.
+    if (this.turnBytes === 0) setImmediate(() => this.pace());
+    this.turnBytes += chunk.length;
     this.regulate();
     if (this.blocks.length > 0) this.wake?.();
+  }
+
+  /** The server sends each message alone. A wait lets many gather, which saves work at both ends. */
+  private pace(): void {
+    const { window, heardAt, turnBytes } = this;
+    this.turnBytes = 0;
+    if (turnBytes >= SHORT_READ_BYTES || this.pausing) return;
+    if (heardAt - window.since >= RATE_WINDOW_MS) {
+      this.flooded = window.bytes > (heardAt - window.since) * FLOOD_BYTES_PER_MS;
+      this.window = { since: heardAt, bytes: 0 };
+    }
+    const pause = (pausing: boolean): void => {
+      this.pausing = pausing;
+      this.regulate();
+    };
+    pause(true);
+    setTimeout(() => pause(false), this.flooded ? PAUSE_MS.flooded : PAUSE_MS.calm);
   }
 
   private regulate(): void {

@@ -3,7 +3,7 @@ import type { Readable, Writable } from 'node:stream';
 import { within } from '@walbus/errors';
 import { Client, type QueryResult, type QueryResultRow } from 'pg';
 import { from as copyFrom, to as copyTo } from 'pg-copy-streams';
-import { readConnectionString } from './connection-string';
+import { type Connection, readConnectionString } from './connection-string';
 import { literal } from './quote';
 
 /** Values must read and print alike on every server, and no limit meant for applications may cut replication short. */
@@ -58,6 +58,11 @@ export class Session {
 
   get socket(): Socket {
     return this.client.connection.stream as Socket;
+  }
+
+  /** A pooler greets with a process id of its own. */
+  isPooled(backendPid: number | undefined): boolean {
+    return Reflect.get(this.client, 'processID') !== backendPid;
   }
 
   /** One statement, or without values several. Gives the last one's result. */
@@ -119,13 +124,23 @@ export class Session {
 }
 
 export async function connect(connectionString: string, options: SessionOptions): Promise<Session> {
+  const connection = readConnectionString(connectionString);
+  return open(connection, options).catch((error: Error) => {
+    // In these modes libpq goes without TLS if it must. The driver does not.
+    const optional = ['prefer', 'allow'].includes(connection.sslmode);
+    if (!optional || !/does not support SSL|pg_hba\.conf/.test(error.message)) throw error;
+    return open({ ...connection, ssl: false }, options);
+  });
+}
+
+async function open(connection: Connection, options: SessionOptions): Promise<Session> {
   const { name, settings, replication, signal } = options;
   signal?.throwIfAborted();
   const client = new Client({
     connectionTimeoutMillis: 10_000,
     keepAlive: true,
     keepAliveInitialDelayMillis: 10_000,
-    ...readConnectionString(connectionString),
+    ...connection,
     application_name: name,
     ...(replication && { replication: 'database' }),
   });

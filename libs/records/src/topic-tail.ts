@@ -2,6 +2,7 @@ import { WalbusError } from '@walbus/errors';
 import { type Lsn, NO_LSN, maxLsn, parseLsn } from './lsn';
 import type { TopicPosition } from './position';
 import { type Message, copiedTopic, readLaneRecord } from './record';
+import { topicPrefix } from './topics';
 
 /** Who writes. */
 export interface LaneIdentity {
@@ -14,7 +15,7 @@ export interface LaneIdentity {
 export function otherDatabase(topic: string, node: string): WalbusError {
   return new WalbusError(
     `topic ${topic} was written by another database, or an earlier installation, with the node name ${node}`,
-    `Give this node another name or, if that database is gone, delete the topics walbus.${node}.*.`,
+    `Give this node another name or, if that database is gone, delete the topics ${topicPrefix()}.${node}.*.`,
   );
 }
 

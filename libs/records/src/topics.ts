@@ -1,6 +1,21 @@
 /** What node, set and lane names may be: they become parts of topic names. */
 export const NAME = /^[A-Za-z0-9_-]+$/;
 
-export const setTopic = (node: string, set: string): string => `walbus.${node}.set.${set}`;
-export const catalogTopic = (node: string): string => `walbus.${node}.catalog`;
-export const statusTopic = (node: string): string => `walbus.${node}.status`;
+let prefix = 'walbus';
+
+/** For the whole process, before any topic is named. Consumer groups take it too. */
+export function setTopicPrefix(given: string): void {
+  prefix = given;
+}
+
+export const topicPrefix = (): string => prefix;
+export const setTopic = (node: string, set: string): string => `${prefix}.${node}.set.${set}`;
+export const catalogTopic = (node: string): string => `${prefix}.${node}.catalog`;
+export const statusTopic = (node: string): string => `${prefix}.${node}.status`;
+
+/** Undefined for a topic that is not a set's or a status topic. */
+export function parseTopic(topic: string): { topic: string; node: string; set: string | undefined } | undefined {
+  const match =
+    topic.startsWith(`${prefix}.`) && /^([\w-]+)\.(?:status|set\.([\w-]+))$/.exec(topic.slice(prefix.length + 1));
+  return match ? { topic, node: match[1]!, set: match[2] } : undefined;
+}

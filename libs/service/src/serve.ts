@@ -19,10 +19,12 @@ import { within } from '@walbus/errors';
 import { Registry, collectDefaultMetrics } from 'prom-client';
 import { Health } from './health';
 import { type Log, createLog } from './log';
+import { type TokenOptions, admits } from './token';
 
+const OPEN_ROUTES = ['/healthz', '/readyz', '/metrics'];
 const SHUTDOWN_MS = 10_000;
 
-export interface ServiceOptions {
+export interface ServiceOptions extends TokenOptions {
   host: string;
   port: number;
   logLevel: string;
@@ -74,7 +76,8 @@ export interface Service extends Pick<ModuleMetadata, 'controllers' | 'providers
   transport?: CustomTransportStrategy;
 }
 
-export async function serve(service: Service, { host: address, port, logLevel }: ServiceOptions): Promise<void> {
+export async function serve(service: Service, options: ServiceOptions): Promise<void> {
+  const { host: address, port, logLevel } = options;
   const stop = new AbortController();
   setMaxListeners(0, stop.signal);
   for (const signal of ['SIGINT', 'SIGTERM']) process.once(signal, () => stop.abort());
@@ -91,6 +94,14 @@ export async function serve(service: Service, { host: address, port, logLevel }:
     providers: [{ provide: Host, useValue: host }, service.job, ...(service.providers ?? [])],
   };
   const adapter = new FastifyAdapter({ forceCloseConnections: true });
+  adapter.getInstance().addHook('onRequest', (request, reply, proceed) => {
+    if (OPEN_ROUTES.includes(request.routeOptions.url ?? '') || admits(options, request.headers.authorization))
+      return proceed();
+    void reply
+      .code(401)
+      .header('www-authenticate', ['Bearer', 'Basic realm="walbus"'])
+      .send('Give the token, as a bearer token or as the password.\n');
+  });
   const app = await NestFactory.create(root, adapter, { logger: false, abortOnError: false });
   if (service.transport) app.connectMicroservice({ strategy: service.transport });
   await app.startAllMicroservices();

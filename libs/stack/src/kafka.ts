@@ -63,14 +63,16 @@ export class Kafka {
     readonly address: string,
   ) {}
 
-  static async start(): Promise<Kafka> {
+  /** Further listeners, settings and arguments for formatting come on top of the plain ones. */
+  static async start(extra: Partial<Record<'listeners' | 'settings' | 'format', string[]>> = {}): Promise<Kafka> {
     const kafka = new Kafka(scratchFolder(), `127.0.0.1:${await freePort()}`);
     const controller = `127.0.0.1:${await freePort()}`;
     const settings = [
       'process.roles=broker,controller',
       'node.id=1',
       `controller.quorum.voters=1@${controller}`,
-      `listeners=PLAINTEXT://${kafka.address},CONTROLLER://${controller}`,
+      `listeners=${[`PLAINTEXT://${kafka.address}`, `CONTROLLER://${controller}`, ...(extra.listeners ?? [])].join(',')}`,
+      ...(extra.settings ?? []),
       'controller.listener.names=CONTROLLER',
       `log.dirs=${join(kafka.folder, 'data')}`,
       'auto.create.topics.enable=false',
@@ -83,7 +85,7 @@ export class Kafka {
     ];
     writeFileSync(kafka.settings, settings.join('\n'));
     const format = ['format', `--cluster-id=${randomBytes(16).toString('base64url')}`, '--config', kafka.settings];
-    await (await kafkaProgram('kafka.tools.StorageTool', format)).finished();
+    await (await kafkaProgram('kafka.tools.StorageTool', [...format, ...(extra.format ?? [])])).finished();
     await kafka.resume();
     return kafka;
   }

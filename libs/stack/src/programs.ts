@@ -102,3 +102,8 @@ export function java(): Promise<string> {
 export function maven(): Promise<string> {
   return provide({ program: 'mvn', folders: () => PATH, suits: () => true, conda: ['maven'], apt: 'maven' });
 }
+
+/** The folder of a conda environment with these packages, of which `program` is one. */
+export async function condaPrograms(program: string, conda: string[]): Promise<string> {
+  return dirname(await provide({ program, folders: () => [], suits: () => true, conda, apt: 'micromamba' }));
+}

@@ -9,7 +9,7 @@ import {
   readReport,
 } from '@walbus/bus';
 import { describe, explain } from '@walbus/errors';
-import { FIRST_OFFSET, type MarkRecord, type Offset } from '@walbus/records';
+import { FIRST_OFFSET, type MarkRecord, type Offset, parseTopic, setTopic, topicPrefix } from '@walbus/records';
 
 const SLOW_EVERY_MS = 5000;
 const RATE_SAMPLES = 5;
@@ -47,7 +47,7 @@ export class Observer {
   private readonly bus: Bus;
   private readonly read = new Map<string, Offset>();
   private readonly samples = new Map<string, [time: number, count: number][]>();
-  private retention: Record<string, number> = {};
+  private readonly retention: Record<string, number> = {};
   private slowAt = 0;
 
   constructor(brokers: string[], signal?: AbortSignal) {
@@ -67,15 +67,13 @@ export class Observer {
   async look(): Promise<void> {
     try {
       const names = await this.bus.topics();
-      const sets = names.flatMap((name) => [/^walbus\.([\w-]+)\.set\.([\w-]+)$/.exec(name)].filter((match) => !!match));
+      const ours = names.flatMap((name) => parseTopic(name) ?? []);
+      const sets = ours.filter(({ set }) => set);
       if (Date.now() > this.slowAt + SLOW_EVERY_MS && sets.length > 0)
-        await this.lookAtGroups(sets.map(([name]) => name));
+        await this.lookAtGroups(sets.map(({ topic }) => topic));
       for (const topic of this.seen.topics.keys()) if (!names.includes(topic)) this.seen.topics.delete(topic);
-      for (const [topic, node, set] of sets) await this.lookAtSet(topic, node!, set!);
-      for (const topic of names) {
-        const node = /^walbus\.([\w-]+)\.status$/.exec(topic)?.[1];
-        if (node) await this.readReports(topic, node);
-      }
+      for (const { topic, node, set } of sets) await this.lookAtSet(topic, node, set!);
+      for (const { topic, node } of ours.filter(({ set }) => !set)) await this.readReports(topic, node);
       this.seen.error = undefined;
     } catch (error) {
       this.seen.error = describe(explain(error));
@@ -107,9 +105,7 @@ export class Observer {
     }
     this.read.set(topic, end);
     for (const [id, report] of fresh) {
-      const offsets = Object.entries(report.offsets).map(
-        ([set, offset]) => [`walbus.${provider}.set.${set}`, offset] as const,
-      );
+      const offsets = Object.entries(report.offsets).map(([set, offset]) => [setTopic(provider, set), offset] as const);
       const places = await Promise.all(
         offsets.filter(([each]) => this.seen.topics.has(each)).map((each) => this.place(...each)),
       );
@@ -126,12 +122,13 @@ export class Observer {
   /** A cluster may keep its groups and settings from us: the rest is still worth showing. */
   private async lookAtGroups(topics: string[]): Promise<void> {
     this.slowAt = Date.now();
-    this.retention = await this.bus.retentionOf(topics).catch(() => this.retention);
+    for (const [topic, { config }] of await this.bus.describeTopics(topics).catch(() => []))
+      this.retention[topic] = Number(config['retention.ms']);
     for (const [topic, view] of this.seen.topics) view.retentionMs = this.retention[topic];
     const groups = new Map<string, Place[]>();
     for (const [group, offsets] of await this.bus.groupOffsets().catch(() => [])) {
       const ours = Object.entries(offsets).filter(([topic]) => topics.includes(topic));
-      if (ours.length > 0 && !group.startsWith('walbus.apply.'))
+      if (ours.length > 0 && !group.startsWith(`${topicPrefix()}.apply.`))
         groups.set(group, await Promise.all(ours.map((each) => this.place(...each))));
     }
     this.seen.groups = groups;

@@ -82,12 +82,13 @@ async function writeRun(context: Context, target: Target, slice: Slice): Promise
   if (isRowChange(first)) return target.writeRows([slice]);
   if (first.op === 'truncate') return truncate(target, slice.changes as TableName[]);
   if (first.op === 'sequence') return setSequence(context, session, first);
-  if (first.op === 'sync') {
+  // A partition's bounds are SQL from the stream too. A new copy does without them.
+  if (first.op === 'sync' || (first.op === 'truncate_partition' && !context.subscription.acceptDdl)) {
     await session.run('SELECT walbus.queue_copy($1, $2, $3, $4)', [
       context.subscription.id,
       first.schema,
       first.table,
-      first.replace,
+      first.op !== 'sync' || first.replace,
     ]);
   } else if (first.op === 'truncate_partition') {
     await tables.refresh([first]);
@@ -129,6 +130,12 @@ async function setSequence(
 /** Runs it as the role that ran it, passes it on to our own subscribers, and gives the tables that it wrote. */
 async function runDdl(context: Context, { session }: Target, ddl: Ddl, signal: AbortSignal): Promise<Set<string>> {
   const { sql, role, sets, standalone = false } = ddl;
+  if (!context.subscription.acceptDdl) {
+    throw new WalbusError(
+      'it has DDL, and accept_ddl is off',
+      'Review it with "walbus tail", and run it here by hand or turn accept_ddl on.',
+    );
+  }
   const counts = 'SELECT relid, nspname AS schema, relname AS table, total FROM walbus.rows_written()';
   try {
     if (standalone) await runStandalone(context, ddl, signal);

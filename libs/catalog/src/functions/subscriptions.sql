@@ -44,7 +44,8 @@ CREATE OR REPLACE FUNCTION walbus.create_subscription(
   subscription_name name, provider_dsn text = NULL, replication_sets text[] = '{default,default_insert_only,ddl_sql}',
   synchronize_structure boolean = false, synchronize_data boolean = true, forward_origins text[] = '{all}',
   apply_delay interval = '0', force_text_transfer boolean = false,
-  conflict_resolution text = 'apply_remote', copy_jobs int = 1, kafka_brokers text = NULL, archive_url text = NULL
+  conflict_resolution text = 'apply_remote', copy_jobs int = 1, kafka_brokers text = NULL, archive_url text = NULL,
+  accept_ddl boolean = true
 ) RETURNS oid LANGUAGE plpgsql AS $$
 DECLARE
   node oid := (walbus.this_node()).node_id;
@@ -53,16 +54,17 @@ BEGIN
   PERFORM walbus.check_given('subscription_name', nullif(subscription_name, '')),
           walbus.check_given('the first of replication_sets', replication_sets[1]),
           walbus.check_given('an option', (synchronize_structure::text || synchronize_data || forward_origins::text || apply_delay
-                                           || force_text_transfer || conflict_resolution || copy_jobs));
+                                           || force_text_transfer || conflict_resolution || copy_jobs || accept_ddl));
   PERFORM walbus.check_dsn(provider_dsn) WHERE provider_dsn <> '' OR archive_url IS NULL;
   INSERT INTO walbus.subscription (
     sub_name, sub_target, sub_target_if, sub_replication_sets, sub_forward_origins, sub_apply_delay, sub_force_text_transfer,
     sub_provider_dsn, sub_synchronize_structure, sub_copy_request, sub_conflict_resolution, sub_copy_jobs, sub_kafka_brokers,
-    sub_archive_url)
+    sub_archive_url, sub_accept_ddl)
   SELECT subscription_name, node, node_local_interface,
          ARRAY(SELECT wanted FROM unnest(replication_sets) WITH ORDINALITY given (wanted, place) GROUP BY 1 ORDER BY min(place)),
          forward_origins, apply_delay, force_text_transfer, coalesce(provider_dsn, ''), synchronize_structure,
-         CASE WHEN synchronize_data THEN 'missing' END, conflict_resolution, copy_jobs, kafka_brokers, archive_url
+         CASE WHEN synchronize_data THEN 'missing' END, conflict_resolution, copy_jobs, kafka_brokers, archive_url,
+         accept_ddl
   FROM walbus.local_node ON CONFLICT DO NOTHING RETURNING sub_id INTO id;
   IF NOT FOUND THEN
     PERFORM walbus.refuse(format('subscription %s exists already', subscription_name), 'Choose another name.', 'duplicate_object');
@@ -116,7 +118,7 @@ END $$;
 -- NULL keeps a setting. An empty kafka_brokers goes back to the cluster that apply was started with.
 CREATE OR REPLACE FUNCTION walbus.alter_subscription(
   subscription_name name, conflict_resolution text = NULL, apply_delay interval = NULL, forward_origins text[] = NULL,
-  copy_jobs int = NULL, kafka_brokers text = NULL, archive_url text = NULL
+  copy_jobs int = NULL, kafka_brokers text = NULL, archive_url text = NULL, accept_ddl boolean = NULL
 ) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
   id oid := (walbus.lock_subscription(subscription_name)).sub_id;
@@ -125,7 +127,7 @@ BEGIN
   SET sub_conflict_resolution = coalesce(conflict_resolution, sub_conflict_resolution),
       sub_apply_delay = coalesce(apply_delay, sub_apply_delay), sub_forward_origins = coalesce(forward_origins, sub_forward_origins),
       sub_copy_jobs = coalesce(copy_jobs, sub_copy_jobs), sub_kafka_brokers = nullif(coalesce(kafka_brokers, sub_kafka_brokers), ''),
-      sub_archive_url = nullif(coalesce(archive_url, sub_archive_url), '')
+      sub_archive_url = nullif(coalesce(archive_url, sub_archive_url), ''), sub_accept_ddl = coalesce(accept_ddl, sub_accept_ddl)
   WHERE sub_id = id;
   RETURN walbus.revise_subscription(id);
 END $$;

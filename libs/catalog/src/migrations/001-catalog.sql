@@ -143,6 +143,7 @@ CREATE TABLE walbus.subscription (
   sub_copy_jobs int NOT NULL,
   sub_kafka_brokers text,
   sub_archive_url text,
+  sub_accept_ddl boolean NOT NULL,
   -- The provider's clock minus ours.
   sub_clock_skew interval,
   sub_stage text NOT NULL DEFAULT 'new' CHECK (sub_stage IN ('new', 'copying', 'ready')),

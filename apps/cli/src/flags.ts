@@ -1,0 +1,105 @@
+// Flags that several commands share, and what must be settled from them before any command runs.
+import { describe, explain } from '@walbus/errors';
+import { fromFile, readConnectionString } from '@walbus/postgres';
+import { DEFAULT_RECORD_BYTES, setTopicPrefix } from '@walbus/records';
+import { type Command, Option } from 'commander';
+import * as read from './values';
+
+/** A flag that a variable can stand in for. */
+export function flag(
+  flags: string,
+  description: string,
+  parse?: (text: string, earlier: unknown) => unknown,
+  variable?: string,
+): Option {
+  const option = new Option(flags, description);
+  option.env(variable ?? `WALBUS_${option.name().toUpperCase().replaceAll('-', '_')}`);
+  return parse ? option.argParser(parse) : option;
+}
+
+export const json = (): Option => new Option('--json', 'print JSON');
+
+export const sets = (fallback = ['default']): Option =>
+  flag('--set <name,...>', 'the replication sets', read.names).default(fallback, String(fallback));
+
+export const database = (role: string): Option[] => [
+  flag('--database <url>', `the ${role}, as a URL or key=value pairs`, undefined, 'WALBUS_DATABASE_URL'),
+  flag(
+    '--database-file <file>',
+    'a file that holds it, read again for each connection',
+    undefined,
+    'WALBUS_DATABASE_URL_FILE',
+  ),
+];
+
+export const kafka = (several = false): Option[] => [
+  several
+    ? flag(
+        '--kafka <host:port,...>',
+        'a cluster; repeat it, or put ";" between several',
+        read.clusters,
+        'WALBUS_KAFKA_BROKERS',
+      )
+    : flag('--kafka <host:port,...>', "Kafka's brokers", read.brokers, 'WALBUS_KAFKA_BROKERS'),
+  flag('--kafka-config <file>', "kcat's properties for TLS and SASL; one for each cluster", (file, earlier = []) => [
+    ...(earlier as string[]),
+    file,
+  ]),
+  flag('--topic-prefix <prefix>', 'what topics and consumer groups begin with', read.prefix).default('walbus'),
+];
+
+export const topicSettings = (): Option[] => [
+  flag('--record-bytes <number>', 'the most bytes of changes in one record', read.recordBytes).default(
+    DEFAULT_RECORD_BYTES,
+  ),
+  flag('--replication-factor <number>', "for new topics (default: the cluster's)", read.count),
+  flag('--retention <time>', "for new sets' topics (default: the cluster's)", read.duration),
+  flag('--no-create-topics', 'leave that to whoever runs Kafka'),
+];
+
+export const serving = (port: number): Option[] => [
+  flag('--port <number>', 'serves /healthz, /readyz and /metrics', read.port).default(port),
+  flag('--host <address>', 'the address to listen on').default('127.0.0.1'),
+  flag('--log-level <level>', 'what to log').choices(['debug', 'info', 'warn', 'error']).default('info'),
+];
+
+export const guarded = (): Option[] => [
+  flag('--token <secret>', 'that clients of the data routes must give'),
+  flag('--token-file <file>', 'a file that holds it'),
+];
+
+interface Given {
+  database?: string;
+  databaseFile?: string;
+  kafka?: string[] | string[][];
+  kafkaConfig?: string[];
+  topicPrefix?: string;
+}
+
+export async function settle(command: Command): Promise<void> {
+  const { databaseFile, kafka: brokers, kafkaConfig = [], topicPrefix } = command.opts<Given>();
+  if (databaseFile && command.getOptionValueSource('database') !== 'cli')
+    command.setOptionValueWithSource('database', fromFile(databaseFile), command.getOptionValueSource('databaseFile'));
+  // Not in the flag's parser, whose message would repeat the password.
+  try {
+    const given = command.opts<Given>().database;
+    if (given !== undefined) readConnectionString(given);
+  } catch (error) {
+    command.error(`error: option '--database': ${describe(explain(error))}`);
+  }
+  if (topicPrefix === undefined) return;
+  setTopicPrefix(topicPrefix);
+  const named = (await import('@walbus/bus')).configureSecurity(kafkaConfig, brokers?.flat() ?? []);
+  const several = command.options.some(({ parseArg }) => parseArg === read.clusters);
+  if (!brokers && named.length > 0) command.setOptionValue('kafka', several ? named : named[0]);
+}
+
+/** A hook that wants one of these options. */
+export function needs(...names: string[]): (command: Command) => void {
+  return (command) => {
+    if (names.some((name) => command.getOptionValue(name) !== undefined)) return;
+    command.error(
+      `error: give ${names.map((name) => `--${name.replace(/[A-Z]/g, '-$&').toLowerCase()}`).join(' or ')}`,
+    );
+  };
+}

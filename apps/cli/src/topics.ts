@@ -1,0 +1,114 @@
+// What to ask of whoever runs Kafka.
+import { Bus, type TopicOptions, type TopicPlan, ensureTopics, planTopics } from '@walbus/bus';
+import { localNode } from '@walbus/catalog';
+import { withSession } from '@walbus/postgres';
+import { statusTopic, topicPrefix } from '@walbus/records';
+
+interface Options extends TopicOptions {
+  node?: string;
+  set: string[];
+  database?: string;
+  kafka?: string[];
+  print?: boolean;
+  strimzi?: string;
+  json?: boolean;
+}
+
+interface Acl {
+  service: string;
+  type: 'topic' | 'group';
+  name: string;
+  patternType: 'literal' | 'prefix';
+  operations: string[];
+}
+
+function aclsFor(node: string, createTopics: boolean): Acl[] {
+  const prefix = topicPrefix();
+  const acl = (service: string, type: Acl['type'], name: string, ...operations: string[]): Acl => ({
+    service,
+    type,
+    name,
+    patternType: name.endsWith('.') ? 'prefix' : 'literal',
+    operations,
+  });
+  return [
+    acl(
+      'decoder',
+      'topic',
+      `${prefix}.${node}.`,
+      'Read',
+      'Write',
+      'DescribeConfigs',
+      ...(createTopics ? ['Create'] : []),
+    ),
+    acl('apply', 'topic', `${prefix}.${node}.set.`, 'Read'),
+    acl('apply', 'topic', statusTopic(node), 'Write'),
+    acl('apply', 'group', `${prefix}.apply.`, 'Read'),
+    acl('archiver', 'topic', `${prefix}.${node}.set.`, 'Read'),
+    acl('archiver', 'group', `${prefix}.archiver.${node}.`, 'Read'),
+    acl('monitor', 'topic', `${prefix}.${node}.`, 'Read', 'DescribeConfigs'),
+    acl('monitor', 'group', '*', 'Describe'),
+  ];
+}
+
+function asCommands(plans: TopicPlan[], acls: Acl[]): string[] {
+  const server = '--bootstrap-server "$KAFKA"';
+  return [
+    ...plans.map(({ topic, replicationFactor, config }) =>
+      [
+        `kafka-topics.sh ${server} --create --topic ${topic} --partitions 1`,
+        ...(replicationFactor ? [`--replication-factor ${replicationFactor}`] : []),
+        ...Object.entries(config).map(([name, value]) => `--config ${name}=${value}`),
+      ].join(' '),
+    ),
+    ...acls.map(
+      ({ service, type, name, patternType, operations }) =>
+        `kafka-acls.sh ${server} --add --allow-principal User:walbus-${service} ${operations.map((each) => `--operation ${each}`).join(' ')} ` +
+        `--${type} '${name}' --resource-pattern-type ${patternType === 'prefix' ? 'prefixed' : 'literal'}`,
+    ),
+  ];
+}
+
+/** JSON is YAML too. */
+function asStrimzi(cluster: string, plans: TopicPlan[], acls: Acl[]): object {
+  const resource = (kind: string, name: string, spec: object): object => ({
+    apiVersion: 'kafka.strimzi.io/v1beta2',
+    kind,
+    metadata: { name: name.toLowerCase().replaceAll('_', '-'), labels: { 'strimzi.io/cluster': cluster } },
+    spec,
+  });
+  const users = [...new Set(acls.map(({ service }) => service))].map((user) => {
+    const own = acls
+      .filter(({ service }) => service === user)
+      .map(({ type, name, patternType, operations }) => ({ resource: { type, name, patternType }, operations }));
+    return resource('KafkaUser', `walbus-${user}`, {
+      authentication: { type: 'scram-sha-512' },
+      authorization: { type: 'simple', acls: own },
+    });
+  });
+  const topics = plans.map(({ topic, replicationFactor, config }) =>
+    resource('KafkaTopic', topic, { topicName: topic, partitions: 1, replicas: replicationFactor, config }),
+  );
+  return { apiVersion: 'v1', kind: 'List', items: [...topics, ...users] };
+}
+
+export async function topics(options: Options): Promise<void> {
+  const { database, kafka, print, strimzi, json, createTopics = true } = options;
+  const { node, sets } = options.node
+    ? { node: options.node, sets: options.set }
+    : await withSession(database!, { name: 'walbus topics' }, async (session) => ({
+        node: (await localNode(session)).node,
+        sets: (await session.value<string[]>(
+          'SELECT ARRAY(SELECT set_name::text FROM walbus.replication_set ORDER BY 1)',
+        ))!,
+      }));
+  const plans = Object.values(planTopics(node, sets, options)).flat();
+  const acls = aclsFor(node, createTopics);
+  if (strimzi) console.log(JSON.stringify(asStrimzi(strimzi, plans, acls), null, 2));
+  else if (json) console.log(JSON.stringify({ topics: plans, acls }));
+  else if (print || !kafka) console.log(asCommands(plans, acls).join('\n'));
+  else
+    await ensureTopics(new Bus(kafka), plans, options).then(() =>
+      console.log(`The ${plans.length} topics of node ${node} are in order.`),
+    );
+}

@@ -1,0 +1,50 @@
+import { requireCatalog } from '@walbus/catalog';
+import { WalbusError } from '@walbus/errors';
+import { identifier, withSession } from '@walbus/postgres';
+
+const OUR_SLOTS = `FROM pg_replication_slots WHERE database = current_database() AND slot_name ~ '^walbus_.+_[0-9a-f]{8}_[0-9]+$'`;
+
+/** Views, defaults, policies and the like that use something of ours, other than our own triggers and publications. */
+const DEPENDENTS = `
+  SELECT string_agg(DISTINCT pg_describe_object(classid, objid, 0), ', ')
+  FROM pg_depend, pg_identify_object(refclassid, refobjid, 0) used, pg_identify_object(classid, objid, 0) user_of
+  WHERE deptype = 'n' AND refobjid >= 16384 AND used.schema = 'walbus' AND user_of.identity !~ '(^| on | for )walbus\\.|^walbus_truncate on '`;
+
+export function uninstall({ database }: { database: string }): Promise<void> {
+  return withSession(database, { name: 'walbus uninstall', settings: { search_path: '' } }, async (session) => {
+    if (await session.value(`SELECT to_regnamespace('walbus') IS NULL`))
+      return console.log('Schema walbus is not installed.');
+    await requireCatalog(session);
+    if (await session.value(`SELECT walbus.apply_is_running() OR EXISTS (SELECT ${OUR_SLOTS} AND active)`)) {
+      throw new WalbusError('a decoder or an apply is running for this database', 'Stop it first.');
+    }
+    const dependents = await session.value<string | null>(DEPENDENTS);
+    if (dependents) throw new WalbusError(`schema walbus is used by ${dependents}`, 'Drop or change that first.');
+    const told = await session.rows<{ provider: string; call: string }>(
+      `SELECT origin.node_name AS provider, format('SELECT walbus.forget_subscriber(%L, %L)', target.node_name, sub_name) AS call
+       FROM walbus.subscription JOIN walbus.node origin ON origin.node_id = sub_origin JOIN walbus.node target ON target.node_id = sub_target`,
+    );
+
+    await session.transaction(async () => {
+      const publications = await session.rows<{ name: string }>(
+        `SELECT pubname AS name FROM pg_publication WHERE pubname ~ '^walbus_(changes_|inserts_|nothing$)'`,
+      );
+      await session.run(
+        [...publications.map(({ name }) => `DROP PUBLICATION ${identifier(name)}`), 'DROP SCHEMA walbus CASCADE'].join(
+          '; ',
+        ),
+      );
+      const origins = await session.rows<{ name: string }>(
+        `SELECT roname AS name FROM pg_replication_origin, pg_database d WHERE datname = current_database() AND starts_with(roname, 'walbus_' || d.oid || '_')`,
+      );
+      for (const { name } of origins) await session.run('SELECT pg_replication_origin_drop($1)', [name]);
+      // Last, since it cannot be rolled back.
+      await session.run(`SELECT pg_drop_replication_slot(slot_name) ${OUR_SLOTS}`);
+    });
+    console.log(
+      "Removed schema walbus, with its slots, publications, origins and triggers. The tables and Kafka's topics are untouched.",
+    );
+    for (const { provider, call } of told)
+      console.log(`So that node ${provider} stops waiting for this one, run there: ${call}`);
+  });
+}

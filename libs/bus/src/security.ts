@@ -1,0 +1,148 @@
+// How to reach each cluster, from files with kcat's property names or from variables. Everything is read again for
+// each new connection, so secrets can be rotated. No message here quotes a value.
+import { readFileSync } from 'node:fs';
+import type { ConnectionOptions } from 'node:tls';
+import { WalbusError, within } from '@walbus/errors';
+import type { SASLOptions } from 'kafkajs';
+
+const PEMS = { ca: 'ssl.ca', cert: 'ssl.certificate', key: 'ssl.key' };
+const KNOWN = [
+  ...[
+    'bootstrap.servers',
+    'security.protocol',
+    'ssl.key.password',
+    'ssl.endpoint.identification.algorithm',
+    'enable.ssl.certificate.verification',
+  ],
+  ...Object.values(PEMS).flatMap((name) => [`${name}.location`, `${name}.pem`]),
+  ...['mechanism', 'username', 'password'].map((name) => `sasl.${name}`),
+  ...['method', 'token', 'token.endpoint.url', 'client.id', 'client.secret', 'scope'].map(
+    (name) => `sasl.oauthbearer.${name}`,
+  ),
+];
+const ALIASES: Record<string, string> = {
+  'sasl.mechanisms': 'sasl.mechanism',
+  'metadata.broker.list': 'bootstrap.servers',
+};
+
+type Properties = Partial<Record<string, string>>;
+
+export interface Security {
+  ssl?: ConnectionOptions;
+  sasl?: SASLOptions;
+}
+
+let configured = { files: [] as string[], own: [] as string[] };
+
+function read(path: string): string {
+  try {
+    return readFileSync(path, 'utf8');
+  } catch (error) {
+    throw within("cannot read Kafka's settings", error);
+  }
+}
+
+/** Any property can be given as NAME.file, the path of a file with its value. */
+export function parseProperties(text: string, file: string): Properties {
+  const properties: Properties = {};
+  for (const [i, line] of text.split(/\r\n?|\n/).entries()) {
+    if (/^\s*([#!;]|$)/.test(line)) continue;
+    const [, given, value = ''] = /^\s*([\w.-]+)\s*=(.*)$/.exec(line) ?? [];
+    if (!given)
+      throw new WalbusError(
+        `line ${i + 1} of ${file} is not name=value`,
+        'Save it as UTF-8, with lines like security.protocol=SASL_SSL.',
+      );
+    const bare = given.toLowerCase().replace(/\.file$/, '');
+    const name = ALIASES[bare] ?? bare;
+    // Those that only tune other clients do no harm. One about security must not go unheeded.
+    if (KNOWN.includes(name)) properties[name] = (bare === given.toLowerCase() ? value : read(value.trim())).trim();
+    else if (/^(ssl|sasl|security)/.test(name))
+      throw new WalbusError(`${file} has the unknown property ${given}`, `Use only these: ${KNOWN.join(', ')}.`);
+  }
+  return properties;
+}
+
+const brokersIn = (properties: Properties): string[] =>
+  properties['bootstrap.servers']
+    ?.replace(/\w+:\/\//g, '')
+    .split(/[\s,]+/)
+    .filter(Boolean) ?? [];
+
+/** Gives the clusters that the files name. `own` are the brokers given on the command line. */
+export function configureSecurity(files: string[], own: string[]): string[][] {
+  const named = files
+    .map((file) => brokersIn(parseProperties(read(file), file)))
+    .filter((brokers) => brokers.length > 0);
+  configured = { files, own: own.length > 0 ? own : (named[0] ?? []) };
+  return named;
+}
+
+/** Credentials go only to the cluster that they were given for, never to one that a subscription names. */
+function propertiesFor(brokers: string[]): Properties {
+  const all = configured.files.map((file) => parseProperties(read(file), file));
+  const within = (known: string[]): boolean => brokers.every((broker) => known.includes(broker));
+  const named = all.find((each) => within(brokersIn(each)));
+  if (!within(configured.own)) return named ?? {};
+  const variables = KNOWN.flatMap((name) => {
+    const variable = `WALBUS_KAFKA_${name.toUpperCase().replaceAll('.', '_')}`;
+    const value = process.env[`${variable}_FILE`] ? read(process.env[`${variable}_FILE`]!) : process.env[variable];
+    return value ? [[name, value.trim()] as const] : [];
+  });
+  const general = all.find((each) => brokersIn(each).length === 0) ?? (all.length === 1 ? all[0] : undefined);
+  return { ...(named ?? general), ...Object.fromEntries(variables) };
+}
+
+export function securityFor(brokers: string[]): Security {
+  const properties = propertiesFor(brokers);
+  const need = (name: string, choices?: string[]): string => {
+    const value = choices ? properties[name]?.toLowerCase() : properties[name];
+    if (value && (choices?.includes(value) ?? true)) return value;
+    throw new WalbusError(
+      `Kafka's ${name} is missing or not valid`,
+      choices ? `Choose from ${choices.join(', ').toUpperCase()}.` : 'Set it in --kafka-config.',
+    );
+  };
+  if (!Object.keys(properties).some((name) => /^(ssl|sasl|security)/.test(name))) return {};
+  const protocol = need('security.protocol', ['plaintext', 'ssl', 'sasl_plaintext', 'sasl_ssl']);
+
+  const pems = Object.entries(PEMS).map(([option, name]) => [
+    option,
+    properties[`${name}.location`] ? read(properties[`${name}.location`]!) : properties[`${name}.pem`],
+  ]);
+  const ssl: ConnectionOptions = {
+    ...(Object.fromEntries(pems) as object),
+    passphrase: properties['ssl.key.password'],
+    rejectUnauthorized: properties['enable.ssl.certificate.verification']?.toLowerCase() !== 'false',
+    ...(['none', ''].includes(properties['ssl.endpoint.identification.algorithm']?.toLowerCase() ?? 'https') && {
+      checkServerIdentity: () => undefined,
+    }),
+  };
+  const security = { ssl: protocol.endsWith('ssl') ? ssl : undefined };
+  if (!protocol.startsWith('sasl')) return security;
+
+  const mechanism = need('sasl.mechanism', ['plain', 'scram-sha-256', 'scram-sha-512', 'oauthbearer']);
+  if (mechanism !== 'oauthbearer')
+    return {
+      ...security,
+      sasl: { mechanism, username: need('sasl.username'), password: need('sasl.password') } as SASLOptions,
+    };
+  const oauth = (name: string): string => need(`sasl.oauthbearer.${name}`);
+  const oauthBearerProvider = async (): Promise<{ value: string }> => {
+    const token = propertiesFor(brokers)['sasl.oauthbearer.token'];
+    if (token) return { value: token };
+    const scope = properties['sasl.oauthbearer.scope'];
+    const response = await fetch(oauth('token.endpoint.url'), {
+      method: 'POST',
+      headers: {
+        authorization: `Basic ${Buffer.from(`${oauth('client.id')}:${oauth('client.secret')}`).toString('base64')}`,
+      },
+      body: new URLSearchParams({ grant_type: 'client_credentials', ...(scope && { scope }) }),
+      signal: AbortSignal.timeout(10_000),
+    });
+    if (!response.ok)
+      throw new WalbusError(`the token endpoint answers ${response.status}`, 'Check the client id and its secret.');
+    return { value: ((await response.json()) as { access_token: string }).access_token };
+  };
+  return { ...security, sasl: { mechanism, oauthBearerProvider } };
+}
