@@ -44,7 +44,9 @@ test("doctor's statements mend what it finds, and a topic that is unfit is refus
   );
   for (const { fix } of before.findings) for (const statement of fix.split(/; /)) await site.sql(statement);
   expect(await doctor()).toEqual({ code: 0, ok: true, findings: [] });
-  expect((await doctor('--as', 'subscriber')).code).toBe(0);
+  const [{ fix }] = (await doctor('--as', 'subscriber')).findings;
+  await site.sql(fix);
+  expect((await doctor('--as', 'subscriber')).findings).toEqual([]);
 
   const topics = [
     {

@@ -6,9 +6,10 @@ const OUR_SLOTS = `FROM pg_replication_slots WHERE database = current_database()
 
 /** Views, defaults, policies and the like that use something of ours, other than our own triggers and publications. */
 const DEPENDENTS = `
-  SELECT string_agg(DISTINCT pg_describe_object(classid, objid, 0), ', ')
-  FROM pg_depend, pg_identify_object(refclassid, refobjid, 0) used, pg_identify_object(classid, objid, 0) user_of
-  WHERE deptype = 'n' AND refobjid >= 16384 AND used.schema = 'walbus' AND user_of.identity !~ '(^| on | for )walbus\\.|^walbus_truncate on '`;
+  SELECT string_agg(DISTINCT user_of, ', ')
+  FROM pg_depend, pg_identify_object(refclassid, refobjid, 0) used, pg_describe_object(classid, objid, 0) user_of
+  WHERE deptype = 'n' AND refobjid >= 16384 AND used.schema = 'walbus'
+    AND user_of !~ '(table|view|function|sequence) walbus\\.|^trigger walbus_truncate on '`;
 
 export function uninstall({ database }: { database: string }): Promise<void> {
   return withSession(database, { name: 'walbus uninstall', settings: { search_path: '' } }, async (session) => {

@@ -65,9 +65,9 @@ export async function writeText(
     }
   };
   const [source, file] = [Readable.from(text, { highWaterMark: 1 }), createWriteStream(path, { flush: true })];
-  // The higher levels take three times as long for a tenth less.
+  // The quickest level: an archiver must keep up with the decoder.
   await (compress
-    ? pipeline(source, createGzip({ level: 2, chunkSize: CHUNK_BYTES }), hashed, file)
+    ? pipeline(source, createGzip({ level: 1, chunkSize: CHUNK_BYTES }), hashed, file)
     : pipeline(source, hashed, file));
   return hash.digest('hex');
 }

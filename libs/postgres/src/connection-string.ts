@@ -1,7 +1,7 @@
 // A connection string may hold a password, so no message here quotes any of it.
 import { createReadStream, existsSync, readFileSync } from 'node:fs';
 import { WalbusError } from '@walbus/errors';
-import type { ClientConfig } from 'pg';
+import { Client, type ClientConfig } from 'pg';
 import { parse, toClientConfig } from 'pg-connection-string';
 import { getFileName, getPassword } from 'pgpass/lib/helper';
 
@@ -52,7 +52,7 @@ export function readConnectionString(given: string): Connection {
     config.password ||=
       process.env.PGPASSWORD ||
       ((connection?: object) => passwordFor(connection!, (passfile as string) ?? getFileName()));
-    return Object.assign(config, passfile && { passfile });
+    return config;
   } catch (error) {
     if (error instanceof Error && 'path' in error) throw error;
     throw unreadable(
@@ -73,23 +73,19 @@ async function passwordFor(connection: object, file: string): Promise<string> {
 }
 
 /** The same connection for a client program: the password goes in its environment, out of sight of `ps`. */
-export function forClientProgram(given: string): { dbname: string; env: NodeJS.ProcessEnv } {
-  const config: Record<string, unknown> = { ...readConnectionString(given) };
-  const names = {
-    host: 'host',
-    port: 'port',
-    user: 'user',
-    database: 'dbname',
-    options: 'options',
-    passfile: 'passfile',
-  };
-  const ssl = Object.keys(config).filter((key) => /^ssl\w/.test(key));
-  const pairs = [...Object.entries(names), ...ssl.map((key) => [key, key] as const)]
-    .filter(([key]) => config[key])
-    .map(([key, name]) => `${name}='${String(config[key]).replace(/['\\]/g, '\\$&')}'`);
-  const { password } = config;
-  return {
-    dbname: pairs.join(' '),
-    env: { ...process.env, ...(typeof password === 'string' && password && { PGPASSWORD: password }) },
-  };
+export async function forClientProgram(given: string): Promise<{ dbname: string; env: NodeJS.ProcessEnv }> {
+  const config = readConnectionString(given);
+  // The driver knows the defaults.
+  const { host, port, user, database } = new Client(config);
+  const others = Object.entries(config).filter(([key]) => /^(ssl\w+|options)$/.test(key));
+  const pairs = [...Object.entries({ host, port, user, dbname: database }), ...others]
+    .filter(([, value]) => value)
+    .map(([name, value]) => `${name}='${String(value).replace(/['\\]/g, '\\$&')}'`);
+  // The program would refuse a password file that others can read, as a mounted secret is.
+  const lookUp = config.password as (connection: object) => Promise<string>;
+  const password =
+    typeof config.password === 'string'
+      ? config.password
+      : await lookUp({ host, port, user, database }).catch(() => undefined);
+  return { dbname: pairs.join(' '), env: { ...process.env, PGPASSWORD: password } };
 }

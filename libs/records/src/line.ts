@@ -19,6 +19,7 @@ export function formatLine({
   transaction: { node, origin, epoch, xid, time, ddl },
   lsn,
   changes,
+  changesJson,
   first,
   sequences,
 }: Slice): string {
@@ -26,7 +27,7 @@ export function formatLine({
   return (
     `{${sequences?.[0] ? `"seq":${sequences[0].offset},"sequences":{${numbers}},` : ''}"kind":"transaction","node":"${node}",` +
     `"origin":"${origin}","epoch":${epoch},"xid":${xid},"lsn":"${formatLsn(lsn)}","time":"${time}",` +
-    `${ddl ? `"ddl":${JSON.stringify(ddl)},` : ''}"first":${first},"last":${!!sequences},"changes":${JSON.stringify(changes)}}\n`
+    `${ddl ? `"ddl":${JSON.stringify(ddl)},` : ''}"first":${first},"last":${!!sequences},"changes":${changesJson ?? JSON.stringify(changes)}}\n`
   );
 }
 

@@ -78,6 +78,7 @@ export class Merger {
         transaction: record,
         lsn,
         changes: record.changes,
+        changesJson: record.changesJson,
         first: true,
         sequences: [{ set: carrier.set, offset: record.seq }],
       };
@@ -112,6 +113,8 @@ export class Merger {
       first: open.first,
       sequences,
     };
+    // With one carrier, each slice is one whole part.
+    if (open.carriers.length === 1) slice.changesJson = parts[0]!.changesJson;
     if (open.first && !last) slice.sets = open.carriers.map(({ set }) => set);
     open.first = false;
     if (last) this.open = undefined;

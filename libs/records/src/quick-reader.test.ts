@@ -49,7 +49,8 @@ test('whatever it reads, whole or damaged, is what JSON.parse reads', () => {
       return expect(() => JSON.parse(text)).toThrow();
     }
     if (!read) return reader.learn(JSON.parse(whole));
-    expect(JSON.stringify(read)).toBe(JSON.stringify(JSON.parse(text)));
+    const { changesJson, ...record } = read;
+    expect(JSON.stringify([record, JSON.parse(changesJson)])).toBe(JSON.stringify([JSON.parse(text), read.changes]));
     quick++;
   });
   fc.assert(property, { seed: 1, numRuns: 10_000 });

@@ -102,6 +102,7 @@ export class QuickReader {
       part: +header[8]!,
       last: header[9] !== undefined,
       changes,
+      changesJson: text.slice(header[0].length - 1, -1),
     };
   }
 

@@ -51,6 +51,8 @@ export interface TransactionRecord extends InLane {
   part: number;
   last: boolean;
   changes: Change[];
+  /** Not in the record itself: a reader may keep `changes` here as it found them. */
+  changesJson?: string;
   /** A piece of the JSON text of one change that is larger than a record. */
   fragment?: { text: string; last: boolean };
 }

@@ -18,6 +18,8 @@ export interface Slice {
   transaction: Transaction;
   lsn: Lsn;
   changes: Change[];
+  /** The same as text, where it is at hand. Whoever alters `changes` must not pass this on. */
+  changesJson?: string;
   first: boolean;
   /** The sets that carry it, where `sequences` cannot tell yet. */
   sets?: string[];

@@ -94,7 +94,7 @@ export async function dumpStructure(
   const folder = await mkdtemp(join(tmpdir(), 'walbus-structure-'));
   try {
     const [archive, list] = [join(folder, 'archive'), join(folder, 'list')];
-    const { dbname, env } = forClientProgram(subscription.dsn);
+    const { dbname, env } = await forClientProgram(subscription.dsn);
     const run = (name: string, ...args: string[]): Promise<string> => program(name, args, env, signal);
     await run(
       'pg_dump',
