@@ -46,7 +46,7 @@ export async function archiveFeed(context: Context, progress: Progress, signal: 
   }
   bus.close();
 
-  async function* steps(): AsyncGenerator<Step[]> {
+  async function* steps(): AsyncGenerator<Step[], void> {
     if (context.hasKafka)
       return yield* archivedSteps(source, progress.position, progress.watermarks, others, end.position.lsn);
     for (;;) {

@@ -1,14 +1,10 @@
+import { metricsOf } from '@walbus/service';
 import { Counter, Gauge, type Registry } from 'prom-client';
 
 export type Metrics = ReturnType<typeof createMetrics>;
 
 export function createMetrics(registry: Registry) {
-  const define = <L extends string>(name: string, help: string, ...labelNames: L[]) => ({
-    name: `walbus_apply_${name}`,
-    help,
-    labelNames,
-    registers: [registry],
-  });
+  const define = metricsOf('apply', registry);
   return {
     leader: new Gauge(define('leader', 'Whether this process applies.')),
     up: new Gauge(define('subscription_up', 'Whether an enabled subscription runs without an error.', 'subscription')),

@@ -2,7 +2,7 @@ import { Inject, Injectable } from '@nestjs/common';
 import { LaneTransport } from '@walbus/bus';
 import { type Folder, Source, pathOf } from '@walbus/diffs';
 import { type WalbusError, describe } from '@walbus/errors';
-import { type Attempt, Host, type Job, supervise } from '@walbus/service';
+import { type Attempt, Host, type Job, metricsOf, supervise } from '@walbus/service';
 import { Counter, Gauge } from 'prom-client';
 import { Archive, ArchiverSettings, type Tier } from './archive';
 import { record } from './recorder';
@@ -20,12 +20,7 @@ export class Archiver implements Job {
   async run(signal: AbortSignal): Promise<void> {
     const { host, settings, transport } = this;
     const { tiers } = this.archive;
-    const define = <L extends string>(name: string, help: string, ...labelNames: L[]) => ({
-      name: `walbus_archiver_${name}`,
-      help,
-      labelNames,
-      registers: [host.registry],
-    });
+    const define = metricsOf('archiver', host.registry);
     const errors = new Counter(define('errors_total', 'Failed attempts, other than passing ones.', 'part'));
     const ignored = new Counter(
       define('ignored_records_total', 'Records passed over by the rules for reading.', 'topic', 'reason'),

@@ -1,14 +1,10 @@
+import { metricsOf } from '@walbus/service';
 import { Counter, Gauge, type Registry } from 'prom-client';
 
 export type Metrics = ReturnType<typeof createMetrics>;
 
 export function createMetrics(registry: Registry) {
-  const define = <L extends string>(name: string, help: string, ...labelNames: L[]) => ({
-    name: `walbus_decoder_${name}`,
-    help,
-    labelNames,
-    registers: [registry],
-  });
+  const define = metricsOf('decoder', registry);
   return {
     leader: new Gauge(define('leader', 'Whether this process holds the slot of the lane.', 'lane')),
     transactions: new Counter(

@@ -47,7 +47,7 @@ export function parseProperties(text: string, file: string): Properties {
   const properties: Properties = {};
   for (const [i, line] of text.split(/\r\n?|\n/).entries()) {
     if (/^\s*([#!;]|$)/.test(line)) continue;
-    const [, given, value = ''] = /^\s*([\w.-]+)\s*=(.*)$/.exec(line) ?? [];
+    const [, given, typed = ''] = /^\s*([\w.-]+)\s*=(.*)$/.exec(line) ?? [];
     if (!given)
       throw new WalbusError(
         `line ${i + 1} of ${file} is not name=value`,
@@ -55,6 +55,8 @@ export function parseProperties(text: string, file: string): Properties {
       );
     const bare = given.toLowerCase().replace(/\.file$/, '');
     const name = ALIASES[bare] ?? bare;
+    // A secret may really begin and end with a quote.
+    const value = /(password|secret)$/i.test(given) ? typed : typed.trim().replace(/^(["'])(.*)\1$/, '$2');
     // Those that only tune other clients do no harm. One about security must not go unheeded.
     if (KNOWN.includes(name)) properties[name] = (bare === given.toLowerCase() ? value : read(value.trim())).trim();
     else if (/^(ssl|sasl|security)/.test(name))

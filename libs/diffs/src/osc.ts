@@ -31,7 +31,6 @@ const ENTITIES: Record<string, string> = {
 const [OBJECT_UNITS, VERSION_UNITS] = [21, 10];
 
 /** XML has no way to write the other control characters, so they are dropped. */
-// eslint-disable-next-line no-control-regex
 const escape = (text: string): string =>
   text.replace(/[&<>"'\x00-\x1f\x7f\ufffe\uffff]/g, (special) => ENTITIES[special] ?? '');
 

@@ -40,7 +40,7 @@ export async function* archivedSteps(
   known: Watermarks,
   idle: string[] = [],
   until?: string,
-): AsyncGenerator<Step[]> {
+): AsyncGenerator<Step[], void> {
   const from = parseLsn(position.lsn);
   for await (const diff of source.after(await stateAt(source, position))) {
     if (until && parseLsn(placeOf(source, diff.state).position.lsn) > parseLsn(until)) return;

@@ -2,3 +2,4 @@ export * from './health';
 export * from './log';
 export * from './serve';
 export * from './supervise';
+export * from './metrics';
