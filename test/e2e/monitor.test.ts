@@ -94,6 +94,12 @@ testWith('chromium')(
         service.resume();
         await becomes('optimal');
       }
+      await reports.apply.stop();
+      await becomes('down', /has not reported/);
+      await shop.sql('SELECT walbus.forget_subscriber($1, $2)', [reports.name, '<b>sub</b>']);
+      await until('the link to go', async () => (await status()).links.length === 0);
+      reports.apply.resume();
+      await becomes('optimal');
       await kafka.stop();
       await becomes('down', /cannot reach Kafka/);
       expect((await monitor.get('/readyz')).status).toBe(200);

@@ -94,6 +94,7 @@ test('replication runs with exactly the printed ACLs and no superuser, and wrong
   file('pgpass', '# ours\r\n*:*:*:keeper:secret\\:db\r\n');
   expect((await walbus(['init', '--database', as('keeper', provider), '--node', provider.name], env)).code).toBe(0);
   const script = (await walbus(['init', '--print-sql', '--node', subscriber.name])).output;
+  await subscriber.sql('ALTER DEFAULT PRIVILEGES FOR ROLE keeper GRANT ALL ON TABLES TO anyone');
   for (let twice = 0; twice < 2; twice++) await subscriber.sql(`SET ROLE keeper; ${script}; RESET ROLE`);
   await provider.sql(
     `SET ROLE keeper; CREATE TABLE t (id int PRIMARY KEY, v text); INSERT INTO t VALUES (1); RESET ROLE`,

@@ -88,6 +88,16 @@ test('a report gated on the watermark never misses a row, through a cut link, an
     expect(counts).toBe(`${sales.split(' ')[0]} ${stock.split(' ')[1]}`);
   }
 
+  const blocker = await hub.connect();
+  await blocker.run('BEGIN; LOCK sales IN SHARE MODE');
+  await hub.sql(`SELECT walbus.alter_subscription_resynchronize_table('sub', 'sales')`);
+  await until(
+    "the relay's copy to count",
+    async () => (await reports.value('SELECT walbus.complete_as_of()')) === null,
+  );
+  await blocker.run('COMMIT');
+  await until('the copy to end', () => reports.value('SELECT walbus.complete_as_of()'));
+
   const [source] = await reports.sql(
     `SELECT cardinality(latencies) AS latencies, abs(extract(epoch FROM clock_skew)) < 1 AS near FROM walbus.sources WHERE source = $1`,
     [shop.name],

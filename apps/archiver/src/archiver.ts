@@ -81,9 +81,7 @@ async function mirror(upstream: string, folder: Folder, { signal, well }: Attemp
   await folder.recover();
   if (!folder.latest) {
     const oldest = (await source.first())!;
-    const { text } = await source
-      .requireState(pathOf(oldest.sequence, 'state'))
-      .catch(() => source.requireState('state.txt'));
+    const { text } = await source.requireState(pathOf(oldest.sequence, 'state'));
     await folder.adopt(oldest, text);
   }
   for (;;) {

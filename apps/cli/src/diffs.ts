@@ -25,9 +25,10 @@ import {
 import { WalbusError, describe, explain } from '@walbus/errors';
 import { formatLine, parseLsn } from '@walbus/records';
 
-/** Resolves once it is all written. */
+/** Resolves only once it is all written: a failure ends the process. */
 async function print(text: Text): Promise<void> {
-  for await (const chunk of text) await new Promise((resolve) => process.stdout.write(chunk, resolve));
+  for await (const chunk of text)
+    await new Promise<void>((resolve) => process.stdout.write(chunk, (error) => error ?? resolve()));
 }
 
 /** Whole or not at all. */
@@ -66,7 +67,7 @@ export async function extract(options: { from: string; to: string; out?: string 
   const [from, to] = [secondsOf(options.from), secondsOf(options.to)];
   if (from >= to) throw new WalbusError('--from is not before --to', 'Swap them.');
   const [oldest, latest] = [(await source.first())!, await source.latest()];
-  if (to > latest.time || (from < oldest.time && oldest.sequence > 0)) {
+  if (to > latest.time || (from < oldest.time && oldest.place?.position.lsn !== '0/0')) {
     throw new WalbusError(
       `the archive covers only ${formatSeconds(oldest.time)} to ${formatSeconds(latest.time)}`,
       'Choose times within that.',

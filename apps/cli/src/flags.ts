@@ -89,8 +89,9 @@ export async function settle(command: Command): Promise<void> {
   }
   if (topicPrefix === undefined) return;
   setTopicPrefix(topicPrefix);
-  const named = (await import('@walbus/bus')).configureSecurity(kafkaConfig, brokers?.flat() ?? []);
   const several = command.options.some(({ parseArg }) => parseArg === read.clusters);
+  const clusters = (several ? (brokers ?? []) : brokers ? [brokers] : []) as string[][];
+  const named = (await import('@walbus/bus')).configureSecurity(kafkaConfig, clusters);
   if (!brokers && named.length > 0) command.setOptionValue('kafka', several ? named : named[0]);
 }
 

@@ -3,8 +3,12 @@ import { describe, explain } from '@walbus/errors';
 import { CommanderError } from 'commander';
 import { program } from './program';
 
-// As when the output goes to `head`.
-process.stdout.on('error', () => process.exit(0));
+process.stdout.on('error', (error: NodeJS.ErrnoException) => {
+  // As when the output goes to `head`.
+  if (error.code === 'EPIPE') process.exit(0);
+  console.error(`walbus: cannot write the output: ${describe(explain(error))}`);
+  process.exit(1);
+});
 
 /** Waits for the output to drain, but not for idle connections. */
 const exit = (code: number | string): unknown => process.stdout.write('', () => process.exit(code));

@@ -39,7 +39,15 @@ export async function mirrorReports(context: Context, { node }: LocalNode, { sig
 
   for (let from = FIRST_OFFSET, reportedAt = 0; !signal.aborted;) {
     if (Date.now() > reportedAt + REPORT_MS) {
-      await sendDecoderReport(bus, node, (await session.repeat<DecoderReport['lanes'][number]>(LANES, [])).rows);
+      const forgotten = await session.value<string[]>(
+        `SELECT ARRAY(SELECT node_name || '/' || subscription_name FROM walbus.subscriber_report WHERE forgotten)`,
+      );
+      await sendDecoderReport(
+        bus,
+        node,
+        (await session.repeat<DecoderReport['lanes'][number]>(LANES, [])).rows,
+        forgotten!,
+      );
       reportedAt = Date.now();
     }
     const { rows } = await session.repeat<{ now: string; lanes: string[] }>(

@@ -38,6 +38,8 @@ const SubscriberReport = z.object({
 const DecoderReport = z.object({
   v: z.literal(FORMAT_VERSION),
   kind: z.literal('decoder'),
+  /** Subscribers that are gone for good, as node/subscription. */
+  forgotten: z.array(z.string()).default([]),
   time: z.iso.datetime(),
   lanes: z.array(
     z.object({
@@ -69,8 +71,13 @@ export function sendReport(bus: Bus, provider: string, fields: Reported): Promis
   });
 }
 
-export function sendDecoderReport(bus: Bus, node: string, lanes: DecoderReport['lanes']): Promise<void> {
-  return send(bus, node, 'decoder', { kind: 'decoder', lanes });
+export function sendDecoderReport(
+  bus: Bus,
+  node: string,
+  lanes: DecoderReport['lanes'],
+  forgotten: string[],
+): Promise<void> {
+  return send(bus, node, 'decoder', { kind: 'decoder', lanes, forgotten });
 }
 
 /** Gives undefined for anything else that the topic may hold. */

@@ -71,12 +71,19 @@ const brokersIn = (properties: Properties): string[] =>
     .split(/[\s,]+/)
     .filter(Boolean) ?? [];
 
-/** Gives the clusters that the files name. `own` are the brokers given on the command line. */
-export function configureSecurity(files: string[], own: string[]): string[][] {
+/** Gives the clusters that the files name. `given` are those of the command line. */
+export function configureSecurity(files: string[], given: string[][]): string[][] {
   const named = files
     .map((file) => brokersIn(parseProperties(read(file), file)))
     .filter((brokers) => brokers.length > 0);
-  configured = { files, own: own.length > 0 ? own : (named[0] ?? []) };
+  const clusters = given.length > 0 ? given : named;
+  if (files.length - named.length > (clusters.length > 1 ? 0 : 1)) {
+    throw new WalbusError(
+      'it is not clear which cluster each --kafka-config is for',
+      'Give each file its bootstrap.servers.',
+    );
+  }
+  configured = { files, own: clusters.length === 1 ? clusters[0]! : [] };
   return named;
 }
 
@@ -91,7 +98,9 @@ function propertiesFor(brokers: string[]): Properties {
     const value = process.env[`${variable}_FILE`] ? read(process.env[`${variable}_FILE`]!) : process.env[variable];
     return value ? [[name, value.trim()] as const] : [];
   });
-  const general = all.find((each) => brokersIn(each).length === 0) ?? (all.length === 1 ? all[0] : undefined);
+  const general = all.find(
+    (each) => brokersIn(each).length === 0 || brokersIn(each).some((broker) => brokers.includes(broker)),
+  );
   return { ...(named ?? general), ...Object.fromEntries(variables) };
 }
 

@@ -92,6 +92,7 @@ test('full, merged and simplified diffs give the same rows', async () => {
       [merged, simplified].map(async (each) => (await collect(readSlices(each))).flatMap((slice) => slice.changes)),
     );
     expect(all).toEqual(changes);
+    await expect(collect(FORMATS.jsonl.simplify([merged, merged], scratch))).rejects.toThrow('goes back');
     expect(replay(start, net)).toEqual(replay(start, changes));
     [full, reduced] = [full + all.length, reduced + net.length];
   });

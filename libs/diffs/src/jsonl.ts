@@ -1,4 +1,5 @@
 // Diffs of whole transactions, one JSON line each.
+import { WalbusError } from '@walbus/errors';
 import { type Slice, formatLine, parseLine } from '@walbus/records';
 import { secondsOf } from './state';
 import { DamagedFile, type Named, type Text, linesOf, readText } from './text';
@@ -26,6 +27,14 @@ export async function* readSlices(file: Named): AsyncGenerator<Slice[]> {
   if (open) throw new DamagedFile(file.name, 'it ends in the middle of a transaction');
 }
 
+export function checkOrder(last: Slice | undefined, slice: Slice | undefined, file: Named): void {
+  if (!slice?.first || !last || slice.transaction.epoch !== last.transaction.epoch || slice.lsn > last.lsn) return;
+  throw new WalbusError(
+    `${file.name} goes back behind the transaction before it`,
+    'Give the files in order, each once.',
+  );
+}
+
 /** `keep` is asked for each transaction, with the latest commit time so far in its file. */
 export async function* mergeJsonl(files: AsyncIterable<Named & { keep?: (time: number) => boolean }>): Text {
   let last: Slice | undefined;
@@ -34,12 +43,7 @@ export async function* mergeJsonl(files: AsyncIterable<Named & { keep?: (time: n
     for await (const slices of readSlices(file)) {
       let text = '';
       for (const slice of slices) {
-        if (slice.first && slice.transaction.epoch === last?.transaction.epoch && slice.lsn <= last.lsn) {
-          throw new DamagedFile(
-            file.name,
-            'it goes back behind the transaction before it, so the files are out of order or given twice',
-          );
-        }
+        checkOrder(last, slice, file);
         last = slice;
         if (file.keep) clock = Math.max(clock, secondsOf(slice.transaction.time));
         if (file.keep?.(clock) ?? true) text += formatLine(slice);

@@ -1,7 +1,7 @@
 // Reduces full history to one transaction with the same outcome: one change for each row. Whatever depends on order
 // (DDL, requests for a copy, a partition's truncate) divides the history into stretches, each reduced by itself.
 import { type Change, type Row, type RowChange, type Slice, formatLine, isRowChange, tableKey } from '@walbus/records';
-import { readSlices } from './jsonl';
+import { checkOrder, readSlices } from './jsonl';
 import { sortLines } from './sort';
 import type { Named, Text } from './text';
 
@@ -47,8 +47,10 @@ export async function* simplifyJsonl(files: Named[], scratch: string): Text {
     visit: (change: Change, index: number, stretch: number, plan: Plan | undefined) => T[],
   ): AsyncGenerator<T[]> {
     let [index, stretch] = [0, 0];
+    last = undefined;
     for (const file of files) {
       for await (const slices of readSlices(file)) {
+        checkOrder(last, slices[0], file);
         last = slices.at(-1) ?? last;
         yield slices.flatMap(({ changes }) =>
           changes.flatMap((change) => {

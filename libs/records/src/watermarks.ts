@@ -3,6 +3,8 @@ export interface Watermark {
   committedThrough: string;
   /** Every row that the site stamped `now()` before this time has gone by. */
   completeAsOf?: string;
+  /** A relay is copying a table from that site, so older rows are yet to come, whatever `completeAsOf` says. */
+  copying?: boolean;
   /** What keeps `completeAsOf` back, in words. */
   heldBy?: string;
   /** For a site upstream: the relays before the publishing node, and the site's clock minus that node's. */
@@ -17,7 +19,8 @@ export type Watermarks = Record<string, Watermark>;
 function pick(all: Watermark[], which: 0 | -1): Watermark {
   const by = (field: 'committedThrough' | 'completeAsOf'): Watermark =>
     all.toSorted((a, b) => ((a[field] ?? '') < (b[field] ?? '') ? -1 : 1)).at(which)!;
-  return { ...by('committedThrough'), completeAsOf: by('completeAsOf').completeAsOf };
+  const picked = { ...by('committedThrough'), completeAsOf: by('completeAsOf').completeAsOf };
+  return which === 0 && all.some(({ copying }) => copying) ? { ...picked, copying: true } : picked;
 }
 
 /** What holds for all of several topics. Of a site that only some know, nothing does. */

@@ -89,7 +89,11 @@ function lanesOf(seen: Observation, thresholds: Thresholds, now: number): LaneSt
 }
 
 function linksOf(seen: Observation, lanes: LaneStatus[], thresholds: Thresholds, now: number): LinkStatus[] {
-  return [...seen.subscribers].map(([id, report]) => {
+  const known = [...seen.subscribers].filter(
+    ([, { provider, node, subscription }]) =>
+      !seen.decoders.get(provider)?.forgotten.includes(`${node}/${subscription}`),
+  );
+  return known.map(([id, report]) => {
     const { provider, node, subscription, sets, error, conflicts, tablesCopying, sources } = report;
     const feeding = lanes.filter((lane) => lane.node === provider && Object.hasOwn(report.lanes, lane.lane));
     const silentMs = Math.max(0, now - Date.parse(report.time));

@@ -18,6 +18,7 @@ BEGIN
                     walbus.tables, walbus.replication_set, walbus.published_table, walbus.progress, walbus.reader_progress,
                     walbus.sources, walbus.source_paths, walbus.local_sync_status, walbus.table_sync TO %1$s;
                   GRANT SELECT (sub_id, sub_name, sub_enabled, sub_replication_sets) ON walbus.subscription TO %1$s', role);
+  INSERT INTO walbus.granted_role VALUES (role, false) ON CONFLICT DO NOTHING;
 END $$;
 
 CREATE OR REPLACE FUNCTION walbus.grant_administration(role regrole) RETURNS void LANGUAGE plpgsql AS $$
@@ -25,23 +26,36 @@ BEGIN
   EXECUTE format('GRANT EXECUTE ON ROUTINE %1$s TO %2$s; GRANT SELECT ON ALL TABLES IN SCHEMA walbus TO %2$s;
                   GRANT DELETE ON walbus.conflicts, walbus.skipped TO %2$s',
                  (SELECT string_agg(each::text, ', ') FROM walbus.routines_for(true) each), role);
+  INSERT INTO walbus.granted_role VALUES (role, true) ON CONFLICT DO NOTHING;
 END $$;
 
 CREATE OR REPLACE FUNCTION walbus.revoke_access(role regrole) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
   EXECUTE format('REVOKE ALL ON ALL ROUTINES IN SCHEMA walbus FROM %1$s; REVOKE ALL ON ALL TABLES IN SCHEMA walbus FROM %1$s', role);
+  DELETE FROM walbus.granted_role WHERE role_id = role;
 END $$;
 
 DO $$
 DECLARE
   routine regprocedure;
+  other text;
 BEGIN
   -- A replicated command runs as its caller. A row filter is read with the caller's path, and runs as the owner in any case.
   FOR routine IN SELECT each FROM walbus.routines_for(true) each WHERE each::text !~ 'replicate_ddl_command' LOOP
     EXECUTE format('ALTER ROUTINE %s SECURITY DEFINER %s', routine,
                    CASE WHEN routine::text !~ 'replication_set_add_table' THEN 'SET search_path = pg_catalog, pg_temp' END);
   END LOOP;
+
+  -- Default privileges were meant for the application's tables, not for ours.
+  FOR other IN
+    SELECT 'PUBLIC' UNION SELECT grantee::regrole::text FROM pg_default_acl, aclexplode(defaclacl)
+    WHERE defaclnamespace = 0 AND grantee NOT IN (0, (SELECT nspowner FROM pg_namespace WHERE nspname = 'walbus'))
+  LOOP
+    EXECUTE format('REVOKE ALL ON ALL ROUTINES IN SCHEMA walbus FROM %1$s; REVOKE ALL ON ALL TABLES IN SCHEMA walbus FROM %1$s;
+                    REVOKE ALL ON ALL SEQUENCES IN SCHEMA walbus FROM %1$s; REVOKE CREATE ON SCHEMA walbus FROM %1$s', other);
+  END LOOP;
+  PERFORM CASE WHEN administration THEN walbus.grant_administration(role_id) ELSE walbus.grant_monitoring(role_id) END
+  FROM walbus.granted_role JOIN pg_roles ON oid = role_id;
 END $$;
 
-REVOKE ALL ON ALL ROUTINES IN SCHEMA walbus FROM PUBLIC;
 GRANT EXECUTE ON FUNCTION walbus.is_replaying TO PUBLIC;

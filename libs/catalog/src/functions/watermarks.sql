@@ -71,7 +71,7 @@ LEFT JOIN jsonb_each(p.watermarks) w
   OR s.sub_forward_origins <> '{}' AND NOT EXISTS (
        SELECT FROM walbus.node here WHERE here.node_id = s.sub_target AND (w.key = here.node_name OR w.value->'via' ? here.node_name)),
 LATERAL (SELECT s.sub_clock_skew + coalesce((w.value->>'skewMs')::float8, 0) * interval '1 ms',
-                s.sub_stage <> 'ready' OR s.sub_copy_request IS NOT NULL OR s.sub_enabled AND s.sub_running_revision <> s.sub_revision
+                s.sub_stage <> 'ready' OR coalesce(w.value ? 'copying', false) OR s.sub_copy_request IS NOT NULL OR s.sub_enabled AND s.sub_running_revision <> s.sub_revision
                   OR EXISTS (SELECT FROM walbus.table_sync t WHERE t.sub_id = s.sub_id AND t.status <> 'r')) derived (skew, copying);
 
 CREATE OR REPLACE VIEW walbus.sources AS
@@ -121,6 +121,7 @@ BEGIN
   RETURN (SELECT coalesce(jsonb_object_agg(source, jsonb_strip_nulls(jsonb_build_object(
            'committedThrough', walbus.iso(coalesce(committed_through, 'epoch')), 'completeAsOf', walbus.iso(complete_as_of),
            'heldBy', coalesce(reason || ' on node ' || (walbus.this_node()).node_name, held_by),
+           'copying', (SELECT true FROM walbus.source_paths p WHERE p.source = s.source AND copying LIMIT 1),
            'skewMs', round(extract(epoch FROM clock_skew) * 1000),
            'via', (SELECT via FROM walbus.source_paths p WHERE p.source = s.source ORDER BY committed_through LIMIT 1)))), '{}')
   FROM walbus.sources s);

@@ -11,6 +11,9 @@ CREATE TABLE walbus.installation (
 );
 INSERT INTO walbus.installation VALUES (md5(random()::text || clock_timestamp()::text)::uuid);
 
+-- Each init grants these their rights again, new functions included.
+CREATE TABLE walbus.granted_role (role_id regrole, administration boolean, PRIMARY KEY (role_id, administration));
+
 CREATE SEQUENCE walbus.id AS integer;
 
 CREATE TABLE walbus.node (node_id oid PRIMARY KEY DEFAULT nextval('walbus.id'), node_name name NOT NULL UNIQUE);
