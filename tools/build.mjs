@@ -1,8 +1,9 @@
 // Bundles the bin, the benchmark or the tests' set-up. esbuild emits no decorator metadata: injection names its tokens.
+import { execFileSync } from 'node:child_process';
 import { build } from 'esbuild';
 
 const [entry, outfile] = {
-  bin: ['apps/cli/src/main.ts', 'dist/walbus.js'],
+  bin: ['apps/cli/src/main.ts', 'dist/bundle.js'],
   bench: ['test/bench/main.ts', 'tmp/bench.js'],
   tests: ['test/support/global-setup.ts', 'tmp/global-setup.js'],
 }[process.argv[2] ?? 'bin'];
@@ -47,7 +48,13 @@ await build({
   minifyWhitespace: true,
   lineLimit: 200,
   loader: { '.sql': 'text' },
-  banner: { js: '#!/usr/bin/env node' },
+
   external: ['@node-rs/crc32', 'fs-native-extensions', 'snappy', 'lz4-napi', 'pg-native', ...optionalInNest],
   logLevel: 'warning',
 });
+
+if (outfile === 'dist/bundle.js') {
+  const banner = { js: '#!/usr/bin/env node' };
+  await build({ entryPoints: ['apps/cli/src/launch.ts'], outfile: 'dist/walbus.js', format: 'cjs', banner });
+  execFileSync(process.execPath, ['dist/walbus.js', '--version'], { env: { WALBUS_BUILD_CODE_CACHE: '1' } });
+}

@@ -103,7 +103,10 @@ export async function record(recording: Recording, attempt: Attempt): Promise<vo
   const recorder = new Recorder(recording, place, bus, attempt);
   const onIgnored = (topic: string, reason: string): void => ignored.inc({ topic, reason });
   try {
-    await transport.follow(new Feed({ brokers: kafka, node, position: place.position, signal, onIgnored }), recorder);
+    await transport.follow(
+      new Feed({ brokers: kafka, node, position: place.position, signal, onIgnored, textSuffices: format === 'jsonl' }),
+      recorder,
+    );
   } catch (error) {
     recording.failed = true;
     if (error instanceof GapError)

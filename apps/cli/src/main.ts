@@ -1,7 +1,7 @@
-import './heap';
 import { describe, explain } from '@walbus/errors';
 import { CommanderError } from 'commander';
 import { program } from './program';
+import * as services from './services';
 
 process.stdout.on('error', (error: NodeJS.ErrnoException) => {
   // As when the output goes to `head`.
@@ -12,6 +12,9 @@ process.stdout.on('error', (error: NodeJS.ErrnoException) => {
 
 /** Waits for the output to drain, but not for idle connections. */
 const exit = (code: number | string): unknown => process.stdout.write('', () => process.exit(code));
+
+// Only code that has run has bytecode to save.
+if (process.env.WALBUS_BUILD_CODE_CACHE) for (const load of Object.values(services)) void load();
 
 program.parseAsync().then(
   () => exit(process.exitCode ?? 0),

@@ -1,8 +1,11 @@
 // Follows the topics of one lane. Each is fetched ahead, up to a bound, while the caller works on earlier steps.
+import { setImmediate as yieldTurn } from 'node:timers/promises';
 import { type Ignored, Merger, type Position, type Step, copiedTopic } from '@walbus/records';
 import { Bus } from './bus';
 
 const AHEAD_BYTES = 3 << 20;
+/** Reading goes on while the caller waits for its database, in turns so short that no answer lies unread for long. */
+const TURN_BYTES = 48 << 10;
 const WAIT_MS = 5000;
 /** A deposed writer gets one batch in, and a new one's `start` follows. More than any batch holds means a copied topic. */
 const MAX_FENCED_BYTES = 16 << 20;
@@ -12,17 +15,22 @@ export interface FeedOptions {
   node: string;
   position: Position;
   signal: AbortSignal;
+  /** See Merger. */
+  textSuffices?: boolean;
   onIgnored?: (topic: string, why: Ignored) => void;
 }
 
 export class Feed {
   private readonly merger: Merger;
   private readonly buses: Bus[] = [];
+  private readonly ready: Step[] = [];
+  /** By topic, since the caller last took steps. */
+  private readonly readBytes = new Map<string, number>();
   private failure: Error | undefined;
   private waiting: (() => void)[] = [];
 
   constructor(private readonly options: FeedOptions) {
-    this.merger = new Merger(options.node, options.position);
+    this.merger = new Merger(options.node, options.position, options.textSuffices);
     options.signal.addEventListener('abort', this.close);
     for (const reader of this.merger.readers) this.fill(reader).catch((error: Error) => this.fail(error));
   }
@@ -36,16 +44,20 @@ export class Feed {
   async next(): Promise<Step[]> {
     for (;;) {
       this.options.signal.throwIfAborted();
-      const steps: Step[] = [];
-      try {
-        for (let step; (step = this.merger.next());) steps.push(step);
-      } catch (error) {
-        this.fail(error as Error);
-      }
+      this.merge();
+      this.readBytes.clear();
       this.notify();
-      if (steps.length > 0) return steps;
+      if (this.ready.length > 0) return this.ready.splice(0);
       if (this.failure) throw this.failure;
       await this.changed();
+    }
+  }
+
+  private merge(): void {
+    try {
+      for (let step; (step = this.merger.next());) this.ready.push(step);
+    } catch (error) {
+      this.fail(error as Error);
     }
   }
 
@@ -56,21 +68,28 @@ export class Feed {
     const aheadBytes = AHEAD_BYTES / Math.max(1, this.merger.readers.length / 4);
     let fencedBytes = 0;
     while (!this.failure) {
-      if (reader.queuedBytes >= aheadBytes) {
+      if (Math.max(reader.queuedBytes, this.readBytes.get(reader.topic) ?? 0) >= aheadBytes) {
         await this.changed();
         continue;
       }
-      const from = reader.wanted;
-      const { messages, next } = await bus.fetch(reader.topic, from, WAIT_MS);
-      // The merger has rewound the reader meanwhile.
-      if (reader.wanted !== from) continue;
+      let { wanted } = reader;
+      const { messages, next } = await bus.fetch(reader.topic, wanted, WAIT_MS);
+      let turnBytes = 0;
       for (const message of messages) {
+        // The merger has rewound the reader meanwhile.
+        if (reader.wanted !== wanted) break;
         const why = reader.push(message);
+        wanted = reader.wanted;
         if (why) onIgnored?.(reader.topic, why);
         fencedBytes = why === 'deposed' ? fencedBytes + message.value.length : why ? fencedBytes : 0;
+        if ((turnBytes += message.value.length) < TURN_BYTES) continue;
+        this.readBytes.set(reader.topic, (this.readBytes.get(reader.topic) ?? 0) + turnBytes);
+        turnBytes = 0;
+        this.merge();
+        await yieldTurn();
       }
       if (fencedBytes > MAX_FENCED_BYTES) throw copiedTopic(reader.topic);
-      reader.wanted = next;
+      if (reader.wanted === wanted) reader.wanted = next;
       if (messages.length > 0) this.notify();
     }
   }

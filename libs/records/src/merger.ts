@@ -25,7 +25,12 @@ export class Merger {
   private readonly progress: Progress;
   private open: Open | undefined;
 
-  constructor(node: string, position: Position) {
+  constructor(
+    node: string,
+    position: Position,
+    /** For whoever only passes changes on: a slice that has `changesJson` may then lack `changes`. */
+    private readonly textSuffices = false,
+  ) {
     this.progress = new Progress(position);
     this.readers = Object.keys(position.topics)
       .sort()
@@ -72,12 +77,13 @@ export class Merger {
     // By far the most common: one record is the whole transaction.
     if (carriers.length === 1 && record.last) {
       const carrier = carriers[0]!;
+      const changes = this.textSuffices && record.changesJson ? [] : carrier.changesOf(record);
       carrier.shift();
       return {
         kind: 'slice',
         transaction: record,
         lsn,
-        changes: record.changes,
+        changes,
         changesJson: record.changesJson,
         first: true,
         sequences: [{ set: carrier.set, offset: record.seq }],
@@ -95,6 +101,8 @@ export class Merger {
     }
     if (parts.length < open.unfinished.length) return undefined;
 
+    if (!(this.textSuffices && open.carriers.length === 1))
+      parts.forEach((part, i) => open.unfinished[i]!.changesOf(part));
     const changes = parts.length === 1 ? parts[0]!.changes.splice(0) : takeMerged(parts);
     open.unfinished = open.unfinished.filter((reader, i) => {
       const part = parts[i]!;

@@ -44,14 +44,32 @@ test('whatever it reads, whole or damaged, is what JSON.parse reads', () => {
     const text = edit ? whole.slice(0, at) + edit[1] + whole.slice(at + 1) : whole;
     let read;
     try {
-      read = reader.read(text);
+      read = reader.readHeader(text);
+      if (!read) return;
+      read.changes = reader.readChanges(read.changesJson);
     } catch {
       return expect(() => JSON.parse(text)).toThrow();
     }
-    if (!read) return reader.learn(JSON.parse(whole));
     const { changesJson, ...record } = read;
-    expect(JSON.stringify([record, JSON.parse(changesJson)])).toBe(JSON.stringify([JSON.parse(text), read.changes]));
-    quick++;
+    const { v, seq, kind, node, origin, epoch, xid, lsn, prev, time, after, part } = JSON.parse(text);
+    const plain = {
+      v,
+      seq,
+      kind,
+      node,
+      origin,
+      epoch,
+      xid,
+      lsn,
+      prev,
+      time,
+      after,
+      part,
+      last,
+      changes: JSON.parse(text).changes,
+    };
+    expect(JSON.stringify([record, JSON.parse(`{"c":${changesJson}}`).c])).toBe(JSON.stringify([plain, read.changes]));
+    if (reader['misses'] === 0) quick++;
   });
   fc.assert(property, { seed: 1, numRuns: 10_000 });
   expect(quick).toBeGreaterThan(2000);

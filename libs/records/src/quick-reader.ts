@@ -1,6 +1,8 @@
-// Reads transaction records as the decoder writes them, at a fraction of JSON.parse's cost. It learns a pattern for
-// each shape of change that it meets. Whatever does not fit exactly is left to JSON.parse, so the result is the same.
-import type { Change, Row, Value } from './change';
+// Reads transaction records as the decoder writes them, at a fraction of JSON.parse's cost: the header at once, and the
+// changes when they are wanted. It learns a pattern for each shape of change that it meets. Whatever does not fit
+// exactly is left to JSON.parse, so the result is the same.
+import { compileFunction } from 'node:vm';
+import type { Change, Update, Value } from './change';
 import type { Offset } from './offset';
 import type { TransactionRecord } from './record';
 
@@ -13,61 +15,50 @@ const MAX_COLUMNS = 100;
 /** After so many records that fitted no pattern, only now and then one is tried. */
 const PATIENCE = 64;
 const NO_AFTER = Object.freeze({});
-
-interface Part {
-  columns: string[];
-  /** Copies of it share their hidden class. */
-  blank: Row;
-}
+export const UNREAD: Change[] = [];
 
 interface Shape {
   pattern: RegExp;
-  sample: { op: string; schema: string; table: string };
-  key: Part | undefined;
-  row: Part | undefined;
+  build: (match: RegExpExecArray) => Change;
   /** What followed it last. */
   next: Shape | undefined;
 }
 
+type Compiled = (read: typeof valueOf) => Shape['build'];
+
 const escaped = (json: unknown): string =>
   JSON.stringify(json).replace(/[^\w" ]/g, (unit) => `\\u${unit.charCodeAt(0).toString(16).padStart(4, '0')}`);
 
-function shapeOf(change: Change): Shape | undefined {
-  const { n, op, schema, table, key, row, ...others } = change as unknown as {
-    n: unknown;
-    key?: Row;
-    row?: Row;
-  } & Shape['sample'];
-  const fits =
-    typeof n === 'number' &&
-    [op, schema, table].every((text) => typeof text === 'string') &&
-    Object.keys(others).length === 0;
-  const columns = [key, row].flatMap((each) => Object.keys(each ?? {}));
-  if (!fits || !(key ?? row) || columns.length > MAX_COLUMNS || columns.includes('__proto__')) return undefined;
-  const source = (name: string, part: Row | undefined): string =>
-    part
-      ? `,"${name}":\\{${Object.keys(part)
-          .map((column) => `${escaped(column)}:${VALUE}`)
-          .join(',')}\\}`
-      : '';
-  const part = (given: Row | undefined): Part | undefined =>
-    given && {
-      columns: Object.keys(given),
-      blank: Object.fromEntries(Object.keys(given).map((column) => [column, null])),
-    };
-  const head = `\\{"n":(0|[1-9]\\d*),"op":${escaped(op)},"schema":${escaped(schema)},"table":${escaped(table)}`;
-  const pattern = new RegExp(`${head}${source('key', key)}${source('row', row)}\\}(?:,(?=\\{)|\\]\\}$)`, 'y');
-  return { pattern, sample: { op, schema, table }, key: part(key), row: part(row), next: undefined };
-}
+const valueOf = (text: string | undefined, literal: string): Value =>
+  text ?? (literal === 'null' ? null : literal === 'true' || (literal !== 'false' && +literal));
 
-function fill({ columns, blank }: Part, match: RegExpExecArray, from: number): Row {
-  const row: Record<string, Value> = { ...blank };
-  for (let i = 0; i < columns.length; i++) {
-    const literal = match[from + 2 * i + 1];
-    if (literal === undefined) row[columns[i]!] = match[from + 2 * i]!;
-    else if (literal !== 'null') row[columns[i]!] = literal === 'true' || (literal !== 'false' && +literal);
-  }
-  return row;
+function shapeOf(change: Change): Shape | undefined {
+  const { n, op, schema, table, key, row, ...others } = change as Partial<Omit<Update, 'op'>> & { op: string };
+  const names = Object.entries({ op, schema, table });
+  const parts = Object.entries({ key, row }).flatMap(([name, part]) =>
+    part ? [{ name, columns: Object.keys(part) }] : [],
+  );
+  const columns = parts.flatMap((part) => part.columns);
+  const fits =
+    typeof n === 'number' && names.every(([, text]) => typeof text === 'string') && Object.keys(others).length === 0;
+  if (!fits || parts.length === 0 || columns.length > MAX_COLUMNS || columns.includes('__proto__')) return undefined;
+
+  // The same members twice: as a pattern, and as an object literal, which V8 builds several times faster than by keys.
+  // Names enter the code only as JSON strings, which are string literals.
+  const members = (quote: (name: unknown) => string, open: string, close: string, value: () => string): string =>
+    [
+      ...names.map(([name, text]) => `"${name}":${quote(text)}`),
+      ...parts.map(
+        (part) => `"${part.name}":${open}${part.columns.map((column) => `${quote(column)}:${value()}`).join()}${close}`,
+      ),
+    ].join();
+  let group = 2;
+  const literal = members(JSON.stringify, '{', '}', () => `valueOf(match[${group++}], match[${group++}])`);
+  return {
+    pattern: new RegExp(`\\{"n":(0|[1-9]\\d*),${members(escaped, '\\{', '\\}', () => VALUE)}\\}(?:,(?=\\{)|\\]$)`, 'y'),
+    build: (compileFunction(`return (match) => ({ n: +match[1], ${literal} })`, ['valueOf']) as Compiled)(valueOf),
+    next: undefined,
+  };
 }
 
 export class QuickReader {
@@ -76,14 +67,10 @@ export class QuickReader {
   private misses = 0;
   private writer = { text: '', node: '', origin: '', epoch: 0 };
 
-  /** Undefined for anything unusual. Throws where JSON.parse would. */
-  read(text: string): TransactionRecord | undefined {
-    if (this.misses > PATIENCE && ++this.misses % PATIENCE !== 0) return undefined;
+  /** Gives the changes only as `changesJson`. Undefined for anything unusual. */
+  readHeader(text: string): TransactionRecord | undefined {
     const header = HEADER.exec(text);
-    if (!header) return undefined;
-    const changes = this.readChanges(text, header[0].length);
-    this.misses = changes ? 0 : this.misses + 1;
-    if (!changes) return undefined;
+    if (!header || !text.endsWith(']}')) return undefined;
     if (header[2] !== this.writer.text)
       this.writer = { ...(JSON.parse(`{${header[2]}}`) as QuickReader['writer']), text: header[2]! };
     const { node, origin, epoch } = this.writer;
@@ -101,15 +88,24 @@ export class QuickReader {
       after: header[7] === '{}' ? NO_AFTER : (JSON.parse(header[7]!) as Record<string, string>),
       part: +header[8]!,
       last: header[9] !== undefined,
-      changes,
+      changes: UNREAD,
       changesJson: text.slice(header[0].length - 1, -1),
     };
   }
 
-  /** From a record that `read` passed on. */
-  learn({ changes }: TransactionRecord): void {
-    if (this.misses === 0 || (this.misses > PATIENCE && this.misses % PATIENCE !== 0) || !Array.isArray(changes))
-      return;
+  /** Throws where JSON.parse would. */
+  readChanges(json: string): Change[] {
+    const tried = this.misses <= PATIENCE || this.misses % PATIENCE === 0;
+    const matched = tried ? this.match(json) : undefined;
+    this.misses = matched ? 0 : this.misses + 1;
+    if (matched) return matched;
+    // A later format may have fields after the changes.
+    const { changes } = JSON.parse(`{"changes":${json}}`) as { changes: Change[] };
+    if (tried) this.learn(changes);
+    return changes;
+  }
+
+  private learn(changes: Change[]): void {
     for (const change of changes.slice(0, MAX_SHAPES)) {
       const shape = change && shapeOf(change);
       if (!shape || this.shapes.some(({ pattern }) => pattern.source === shape.pattern.source)) continue;
@@ -118,9 +114,9 @@ export class QuickReader {
     }
   }
 
-  private readChanges(text: string, from: number): Change[] | undefined {
+  private match(text: string): Change[] | undefined {
     const changes: Change[] = [];
-    for (let at = from; at < text.length;) {
+    for (let at = 1; at < text.length;) {
       let shape = this.latest?.next;
       let match: RegExpExecArray | null = null;
       for (let i = shape ? -1 : 0; !match && i < this.shapes.length; i++) {
@@ -133,17 +129,7 @@ export class QuickReader {
       this.latest = shape;
       at = shape.pattern.lastIndex;
 
-      const n = +match[1]!;
-      const { op, schema, table } = shape.sample;
-      const key = shape.key && fill(shape.key, match, 2);
-      const row = shape.row && fill(shape.row, match, 2 + 2 * (shape.key?.columns.length ?? 0));
-      changes.push(
-        (!key
-          ? { n, op, schema, table, row }
-          : row
-            ? { n, op, schema, table, key, row }
-            : { n, op, schema, table, key }) as Change,
-      );
+      changes.push(shape.build(match));
     }
     return changes.length > 0 ? changes : undefined;
   }

@@ -82,7 +82,7 @@ const KINDS: unknown[] = ['transaction', 'mark', 'start', 'catalog'] satisfies W
 export function readRecord(topic: string, { offset, value }: Message, quick?: QuickReader): WalbusRecord | Ignored {
   let record: { v?: unknown; seq?: unknown; kind?: unknown } | null;
   try {
-    record = quick?.read(value) ?? (JSON.parse(value) as typeof record);
+    record = quick?.readHeader(value) ?? (JSON.parse(value) as typeof record);
   } catch {
     return 'foreign';
   }
@@ -94,7 +94,7 @@ export function readRecord(topic: string, { offset, value }: Message, quick?: Qu
       'Upgrade walbus here.',
     );
   }
-  if (record.kind === 'transaction') quick?.learn(record as TransactionRecord);
+
   return KINDS.includes(record.kind) ? (record as WalbusRecord) : 'unknown';
 }
 

@@ -5,7 +5,7 @@ import type { Change } from './change';
 import { type Lsn, NO_LSN, maxLsn, parseLsn } from './lsn';
 import { type Offset, offsetBy } from './offset';
 import type { TopicPosition } from './position';
-import { QuickReader } from './quick-reader';
+import { QuickReader, UNREAD } from './quick-reader';
 import {
   GapError,
   type Ignored,
@@ -55,6 +55,16 @@ export class TopicReader {
 
   get head(): Entry | undefined {
     return this.queue[this.taken];
+  }
+
+  /** They are read only when they are wanted. */
+  changesOf(record: TransactionRecord): Change[] {
+    try {
+      if (record.changes === UNREAD) record.changes = this.quick.readChanges(record.changesJson!);
+      return record.changes;
+    } catch {
+      throw this.damaged(record);
+    }
   }
 
   shift(): void {
@@ -111,12 +121,14 @@ export class TopicReader {
         ? !unfinished
         : record.part === (unfinished ? unfinished.part + 1 : 0) && record.lsn === (unfinished ?? record).lsn;
     if (!continues) throw new GapError(topic, `a part of a transaction is missing before offset ${record.seq}`);
-    if (record.kind === 'transaction' && !(Array.isArray(record.changes) && record.after)) {
-      throw new WalbusError(
-        `topic ${topic} has a damaged record at offset ${record.seq}`,
-        'Let only the decoder write to it.',
-      );
-    }
+    if (record.kind === 'transaction' && !(Array.isArray(record.changes) && record.after)) throw this.damaged(record);
+  }
+
+  private damaged({ seq }: LaneRecord): WalbusError {
+    return new WalbusError(
+      `topic ${this.topic} has a damaged record at offset ${seq}`,
+      'Let only the decoder write to it.',
+    );
   }
 
   private dropUnfinished(): void {

@@ -1,6 +1,7 @@
 // One statement for each table and operation. It resolves nothing: where a count is off, it says so, and the caller
 // takes the ordered path instead.
-import { finished } from 'node:stream/promises';
+import { pipeline } from 'node:stream/promises';
+import { setImmediate as yieldTurn } from 'node:timers/promises';
 import { type Session, identifier, identifiers } from '@walbus/postgres';
 import type { Row } from '@walbus/records';
 import { type NetChanges, sameColumns } from './collapse';
@@ -42,18 +43,27 @@ function given(columns: Column[], rows: Row[]): { from: string; values: string[]
   };
 }
 
+/** Sends what was built beforehand, and says whether its count is right. */
+export type Statement = (session: Session) => Promise<boolean>;
+
+const counted =
+  (expected: number, text: string, values: string[]): Statement =>
+  async (session) =>
+    (await session.repeat(text, values)).rowCount === expected;
+const impossible: Statement = () => Promise.resolve(false);
+
 /** `undisputed` holds for a row `t` that no one else has written. */
-export async function writeNet(session: Session, table: Table, net: NetChanges, undisputed: string): Promise<boolean> {
+export function* statementsFor(table: Table, net: NetChanges, undisputed: string): Generator<Statement> {
   const key = net.key.map((name) => table.column(name));
-  const count = async (rows: Row[], statement: (from: string) => string): Promise<number | null> => {
-    if (rows.length === 0) return 0;
+  const byKey = (rows: Row[], expected: number, statement: (from: string) => string): Statement => {
     const { from, values, value } = given(key, rows);
     const found = key.map((column) => matches(column, value(column))).join(' AND ');
-    return (await session.repeat(`${statement(from)} WHERE ${found}`, values)).rowCount;
+    return counted(expected, `${statement(from)} WHERE ${found}`, values);
   };
-  if ((await count(net.absent, (from) => `SELECT FROM ${table.only} AS t, ${from}`)) !== 0) return false;
-  if ((await count(net.deletes, (from) => `DELETE FROM ${table.only} AS t USING ${from}`)) !== net.deletes.length)
-    return false;
+  const { absent, deletes } = net;
+  if (absent.length > 0) yield byKey(absent, 0, (from) => `SELECT FROM ${table.only} AS t, ${from}`);
+  if (deletes.length > 0)
+    yield byKey(deletes, deletes.length, (from) => `DELETE FROM ${table.only} AS t USING ${from}`);
 
   for (const { names, rows } of byShape(inKeyOrder(net.updates, key[0]))) {
     const columns = [...new Set([...key, ...table.writable(names)])];
@@ -62,25 +72,41 @@ export async function writeNet(session: Session, table: Table, net: NetChanges, 
     const assigned = columns.filter((column) => !compared.includes(column));
     const where = [...compared.map((column) => matches(column, value(column))), undisputed].join(' AND ');
     const assignments = assigned.map((column) => `${identifier(column.name)} = ${value(column)}`).join(', ');
-    if (!assignments) return false;
-    const { rowCount } = await session.repeat(
-      `UPDATE ${table.only} AS t SET ${assignments} FROM ${from} WHERE ${where}`,
-      values,
-    );
-    if (rowCount !== rows.length) return false;
+    yield assignments
+      ? counted(rows.length, `UPDATE ${table.only} AS t SET ${assignments} FROM ${from} WHERE ${where}`, values)
+      : impossible;
   }
 
   for (const { names, rows } of byShape(net.inserts)) {
     const columns = table.writable(names).map(({ name }) => name);
-    if (columns.length === 0) return false;
-    const copy = session.copyIn(`COPY ${table.name} (${identifiers(columns)}) FROM STDIN`);
-    const done = finished(copy);
-    for (let at = 0; at < rows.length; at += COPY_CHUNK_ROWS) {
-      const lines = rows.slice(at, at + COPY_CHUNK_ROWS).map((row) => copyLine(row, columns));
-      copy.write(`${lines.join('\n')}\n`);
-    }
-    copy.end();
-    await done;
+    yield columns.length === 0 ? impossible : copying(table, columns, rows);
   }
-  return true;
+}
+
+function copying(table: Table, columns: string[], rows: Row[]): Statement {
+  const chunks: Buffer[] = [];
+  for (let at = 0; at < rows.length; at += COPY_CHUNK_ROWS) {
+    const lines = rows.slice(at, at + COPY_CHUNK_ROWS).map((row) => copyLine(row, columns));
+    chunks.push(Buffer.from(`${lines.join('\n')}\n`));
+  }
+  return async (session) => {
+    await pipeline(chunks, session.copyIn(`COPY ${table.name} (${identifiers(columns)}) FROM STDIN`));
+    return true;
+  };
+}
+
+/** Each is built while the server works on the one before. */
+export async function runAll(session: Session, statements: Iterable<Statement>): Promise<boolean> {
+  let running = Promise.resolve(true);
+  try {
+    for (const statement of statements) {
+      if (!(await running)) return false;
+      running = statement(session);
+      running.catch(() => undefined);
+      await yieldTurn();
+    }
+  } finally {
+    await running;
+  }
+  return running;
 }

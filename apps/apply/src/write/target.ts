@@ -8,7 +8,7 @@ import { collapse } from './collapse';
 import { ConflictLog } from './conflicts';
 import { OrderedPath } from './ordered';
 import { Origin } from './origin';
-import { writeNet } from './set-based';
+import { type Statement, runAll, statementsFor } from './set-based';
 import { Tables } from './tables';
 
 /** Below this, the savepoint costs more round trips than it saves. */
@@ -104,14 +104,18 @@ export class Target {
     const { session, tables } = this;
     const done = new Set<string>();
     if ([...byTable.values()].some(([first]) => tables.find(first!)?.triggers ?? true)) return done;
-    await session.run('SAVEPOINT set_based');
-    try {
+    const { undisputed } = this.origin;
+    function* statements(): Generator<Statement> {
+      yield () => session.run('SAVEPOINT set_based').then(() => true);
       for (const [key, changes] of byTable) {
         const net = collapse(changes);
         if (!net) continue;
-        if (!(await writeNet(session, tables.get(changes[0]!), net, this.origin.undisputed))) return await this.undo();
+        yield* statementsFor(tables.get(changes[0]!), net, undisputed);
         done.add(key);
       }
+    }
+    try {
+      if (!(await runAll(session, statements()))) return await this.undo();
     } catch (error) {
       if (explain(error).transient) throw error;
       this.context.log.debug(`taking the ordered path after error ${sqlState(error) ?? explain(error).message}`);

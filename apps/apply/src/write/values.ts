@@ -3,7 +3,6 @@ import type { Row, Value } from '@walbus/records';
 
 const COPY_SPECIAL = /[\\\n\r\t]/;
 const COPY_ESCAPES: Record<string, string> = { '\\': '\\\\', '\n': '\\n', '\r': '\\r', '\t': '\\t' };
-const ARRAY_SPECIAL = /["\\]/;
 
 export function asText(value: Value | undefined): string | null {
   if (typeof value === 'string') return value;
@@ -26,11 +25,9 @@ export function copyLine(row: Row, columns: string[]): string {
 
 /** One column of many rows, as a text[]. */
 export function arrayOf(rows: Row[], column: string): string {
-  let items = '';
-  for (const row of rows) {
-    const value = row[column];
-    if (typeof value !== 'string') items += `,${asText(value) ?? 'NULL'}`;
-    else items += `,"${ARRAY_SPECIAL.test(value) ? value.replace(new RegExp(ARRAY_SPECIAL, 'g'), '\\$&') : value}"`;
-  }
-  return `{${items.slice(1)}}`;
+  const values = rows.map(({ [column]: value = null }) => (typeof value === 'boolean' ? asText(value) : value));
+  // Where nothing needs an escape, JSON differs only in its brackets.
+  const json = JSON.stringify(values);
+  if (!json.includes('\\')) return `{${json.slice(1, -1)}}`;
+  return `{${values.map((value) => (value === null ? 'NULL' : `"${String(value).replace(/["\\]/g, '\\$&')}"`)).join()}}`;
 }

@@ -1,0 +1,21 @@
+// The bin. It runs the bundle with the bytecode that the build has saved, which halves a service's start.
+// Any other version of Node rejects that bytecode, and compiles as usual.
+import { readFileSync, writeFileSync } from 'node:fs';
+import { createRequire } from 'node:module';
+import { join } from 'node:path';
+import { setFlagsFromString } from 'node:v8';
+import { Script } from 'node:vm';
+
+type Bundle = (require: NodeJS.Require, filename: string, dirname: string) => void;
+
+// Nearly all that we allocate dies young. V8 would keep that generation small, and collect it hundreds of times a second.
+setFlagsFromString('--semi-space-growth-factor=16');
+
+const [filename, cache] = [join(__dirname, 'bundle.js'), join(__dirname, 'bundle.cache')];
+const building = !!process.env.WALBUS_BUILD_CODE_CACHE;
+const script = new Script(`(function (require, __filename, __dirname) {${readFileSync(filename, 'utf8')}\n})`, {
+  filename,
+  cachedData: building ? undefined : readFileSync(cache),
+});
+if (building) process.on('exit', () => writeFileSync(cache, script.createCachedData()));
+(script.runInThisContext() as Bundle)(createRequire(filename), filename, __dirname);
