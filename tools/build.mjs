@@ -1,5 +1,7 @@
 // Bundles the bin, the benchmark or the tests' set-up. esbuild emits no decorator metadata: injection names its tokens.
 import { execFileSync } from 'node:child_process';
+import { readFileSync, writeFileSync } from 'node:fs';
+import ts from 'typescript';
 import { build } from 'esbuild';
 
 const [entry, outfile] = {
@@ -38,23 +40,55 @@ const page = {
   },
 };
 
-await build({
-  plugins: [page],
-  entryPoints: [entry],
-  outfile,
+const native = ['@node-rs/crc32', 'fs-native-extensions', 'snappy', 'lz4-napi'];
+const common = {
   bundle: true,
   platform: 'node',
   target: 'node20',
   minifyWhitespace: true,
   lineLimit: 200,
-  loader: { '.sql': 'text' },
-
-  external: ['@node-rs/crc32', 'fs-native-extensions', 'snappy', 'lz4-napi', 'pg-native', ...optionalInNest],
   logLevel: 'warning',
+};
+
+await build({
+  ...common,
+  plugins: [page],
+  entryPoints: [entry],
+  outfile,
+  loader: { '.sql': 'text' },
+  external: [...native, 'pg-native', ...optionalInNest],
 });
 
 if (outfile === 'dist/bundle.js') {
   const banner = { js: '#!/usr/bin/env node' };
   await build({ entryPoints: ['apps/cli/src/launch.ts'], outfile: 'dist/walbus.js', format: 'cjs', banner });
   execFileSync(process.execPath, ['dist/walbus.js', '--version'], { env: { WALBUS_BUILD_CODE_CACHE: '1' } });
+
+  // The transport uses the application's own Nest, and the one copy of the client.
+  const library = { ...common, minifyWhitespace: false, lineLimit: 0 };
+  await build({ ...library, entryPoints: ['libs/client/src/public.ts'], outfile: 'dist/client.js', external: native });
+  const external = ['@nestjs/*', 'rxjs', 'walbus/client'];
+  await build({
+    ...library,
+    entryPoints: ['libs/nest/src/public.ts'],
+    outfile: 'dist/nest.js',
+    external,
+    alias: { '@walbus/client': 'walbus/client' },
+  });
+  writeFileSync(
+    'dist/client.d.ts',
+    declare('libs/client/src/types.ts') +
+      declare('libs/client/src/timestamp.ts') +
+      'export declare const consume: Consume;\n',
+  );
+  writeFileSync('dist/nest.d.ts', declare('libs/nest/src/walbus-transport.ts'));
+}
+
+/** The public types stand alone. To its users, the transport is any strategy of Nest's. */
+function declare(file) {
+  return ts
+    .transpileDeclaration(readFileSync(file, 'utf8'), {})
+    .outputText.replace('@walbus/client', 'walbus/client')
+    .replace("import { LaneTransport } from './lane-transport';", '')
+    .replace(' extends LaneTransport', '');
 }

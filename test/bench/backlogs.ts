@@ -3,9 +3,9 @@ import { writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { scratchFolder, until } from '@walbus/stack';
 import { Site } from '../support/site';
-import { cpuSeconds, median, peakMegabytes, report, requireEqual, startServer, timed } from './measure';
+import { cpuSeconds, medians, peakMegabytes, report, requireEqual, startServer, timed } from './measure';
 
-const TABLES = ['pgbench_accounts', 'pgbench_branches', 'pgbench_tellers', 'pgbench_history', 'bulk'];
+export const TABLES = ['pgbench_accounts', 'pgbench_branches', 'pgbench_tellers', 'pgbench_history', 'bulk'];
 
 export const BULK_TABLE =
   'CREATE TABLE bulk (id bigint PRIMARY KEY, n int, digest text, at timestamptz, amount numeric)';
@@ -21,7 +21,7 @@ function pgbench(site, transactions, ...args) {
     .finished();
 }
 
-const BACKLOGS = {
+export const BACKLOGS = {
   oltp: (provider, size) => pgbench(provider, 100_000 * size),
   scatter(provider, size) {
     const script = join(scratchFolder(), 'scatter.sql');
@@ -34,7 +34,7 @@ const BACKLOGS = {
   bulk: (provider, size) => provider.sql(bulkInsert(1_000_000 * size)),
 };
 
-async function bank(server, label, kafka) {
+export async function bank(server, label, kafka) {
   const site = await Site.create(server, label, { kafka });
   await server.client('pgbench', ['-i', '-q', '-s', '5', site.url]).finished();
   await site.sql(
@@ -42,6 +42,16 @@ async function bank(server, label, kafka) {
   );
   return site;
 }
+
+// Lets the slot's restart position pass the backlog, or the next run would read it again.
+export const settle = async (provider) => {
+  const lsn = await provider.value('SELECT pg_current_wal_lsn()');
+  await until('the slot', async () => {
+    await provider.sql(`CHECKPOINT`);
+    await provider.sql(`SELECT txid_current(), pg_sleep(0.3)`);
+    return provider.value('SELECT every(restart_lsn >= $1) FROM pg_replication_slots WHERE active', [lsn]);
+  });
+};
 
 export async function backlogs(kafka, { names = Object.keys(BACKLOGS), size, runs }) {
   const [providing, subscribing] = [await startServer(), await startServer()];
@@ -66,20 +76,11 @@ export async function backlogs(kafka, { names = Object.keys(BACKLOGS), size, run
   let finish = 0;
   const arrived = (site) =>
     until('the backlog', () => site.value('SELECT true FROM finish WHERE id = $1', [finish]), 900_000);
-  // Lets the slot's restart position pass the backlog, or the next run would read it again.
-  const settle = async () => {
-    const lsn = await provider.value('SELECT pg_current_wal_lsn()');
-    await until('the slot', async () => {
-      await provider.sql(`CHECKPOINT`);
-      await provider.sql(`SELECT txid_current(), pg_sleep(0.3)`);
-      return provider.value('SELECT every(restart_lsn >= $1) FROM pg_replication_slots WHERE active', [lsn]);
-    });
-  };
   const drains = {
     async builtIn() {
       const seconds = await timed(() => builtIn.sql('ALTER SUBSCRIPTION peer ENABLE').then(() => arrived(builtIn)));
       const cpu = serverCpu();
-      await settle();
+      await settle(provider);
       await builtIn.sql('ALTER SUBSCRIPTION peer DISABLE');
       return { seconds, cpu };
     },
@@ -87,7 +88,7 @@ export async function backlogs(kafka, { names = Object.keys(BACKLOGS), size, run
       const seconds = await timed(() => (services.forEach((service) => service.resume()), arrived(ours)));
       const cpu = serverCpu();
       const used = services.map(({ process: { pid } }) => ({ cpu: cpuSeconds(pid), peak: peakMegabytes(pid) }));
-      await settle();
+      await settle(provider);
       await stopOurs();
       return { seconds, cpu, used };
     },
@@ -126,9 +127,7 @@ export async function backlogs(kafka, { names = Object.keys(BACKLOGS), size, run
         'apply MB': used[1].peak,
       });
     }
-    results[name] = Object.fromEntries(
-      Object.keys(samples[0]).map((key) => [key, median(samples.map((sample) => sample[key]))]),
-    );
+    results[name] = medians(samples);
   }
   report(
     `Backlogs at ${size} times their size, medians of ${runs}. Ratio: walbus's speed over built-in's. CPU in seconds.`,

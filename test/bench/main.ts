@@ -4,11 +4,12 @@ import { parseArgs } from 'node:util';
 import { Kafka } from '@walbus/stack';
 import { archiver } from './archiver';
 import { backlogs } from './backlogs';
+import { fanout } from './fanout';
 import { lanes } from './lanes';
 import { memory } from './memory';
 import { progressRow } from './progress-row';
 
-const PARTS = { backlogs, memory, lanes, 'progress-row': progressRow, archiver };
+const PARTS = { backlogs, memory, lanes, 'progress-row': progressRow, archiver, fanout };
 
 async function main() {
   const { values, positionals } = parseArgs({

@@ -64,3 +64,6 @@ export async function requireEqual(provider, subscriber, tables) {
       throw new Error(`table ${table} differs: ${here} on the provider, ${there} on ${subscriber.name}`);
   }
 }
+
+export const medians = (samples) =>
+  Object.fromEntries(Object.keys(samples[0]).map((key) => [key, median(samples.map((sample) => sample[key]))]));

@@ -81,6 +81,7 @@ test('the chart passes a real API server strictly, and its containers start the 
       decoder: { databaseSecret: 'provider', node: provider.name, kafkaSecret: 'kafka', filesSecret: 'files' },
       apply: { databaseSecret: 'subscriber', node: subscriber.name },
       archiver: { node: provider.name, tokenSecret: 'token' },
+      fanout: { node: provider.name },
       dashboards: { enabled: true },
     };
     const validate = (yaml) =>
@@ -131,7 +132,7 @@ test('the chart passes a real API server strictly, and its containers start the 
     provider.services.push(
       ...(await Promise.all(pods.map(unpack).map(({ args, env }) => Service.start([BIN, ...args], env)))),
     );
-    expect(await Promise.all(provider.services.map((service) => service.ready()))).toHaveLength(6);
+    expect(await Promise.all(provider.services.map((service) => service.ready()))).toHaveLength(7);
     for (const site of [provider, subscriber]) await site.sql('CREATE TABLE t (id int PRIMARY KEY)');
     await provider.sql(`INSERT INTO t VALUES (1); SELECT walbus.replication_set_add_table('default', 't')`);
     await subscriber.subscribe(provider);

@@ -11,6 +11,7 @@ function peersFor(postgres) {
     pyosmium: '/usr/bin/pyosmium-get-changes',
     osm2pgsql: '/usr/bin/osm2pgsql-replication',
     'python3-psycopg2': '/usr/lib/python3/dist-packages/psycopg2',
+    'python3-confluent-kafka': '/usr/lib/python3/dist-packages/confluent_kafka',
     prometheus: '/usr/bin/promtool',
     chromium: '/usr/bin/chromium',
   };

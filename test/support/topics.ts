@@ -1,5 +1,8 @@
+import { randomUUID } from 'node:crypto';
 import { Bus } from '@walbus/bus';
-import { Kafka, logLevel } from 'kafkajs';
+import { until } from '@walbus/stack';
+import { CompressionCodecs, CompressionTypes, Kafka, logLevel } from 'kafkajs';
+import { decompressFrame } from 'lz4-napi';
 
 export async function recordsOf(site, suffix) {
   const [bus, topic, records] = [new Bus([site.kafka]), `walbus.${site.name}.${suffix}`, []];
@@ -19,4 +22,25 @@ export async function withKafka(site, kind, work, options = {}) {
   const client = new Kafka({ brokers: [site.kafka], logLevel: logLevel.NOTHING })[kind](options);
   await client.connect();
   return work(client).finally(() => client.disconnect());
+}
+
+/** All that a keyed topic holds, partition by partition, as a stock client reads it. */
+export async function keyedRecords(site, topic) {
+  CompressionCodecs[CompressionTypes.LZ4] = () => ({ decompress: decompressFrame });
+  const ends = await withKafka(site, 'admin', (admin) => admin.fetchTopicOffsets(topic));
+  const records = [];
+  const read = async (consumer) => {
+    await consumer.subscribe({ topic, fromBeginning: true });
+    const eachMessage = async ({ partition, message: { key, value, headers } }) =>
+      void records.push({
+        partition,
+        key: key && String(key),
+        value: value && String(value),
+        headers: Object.fromEntries(Object.entries(headers).map(([name, text]) => [name, String(text)])),
+      });
+    await consumer.run({ eachMessage, autoCommit: false });
+    await until(`topic ${topic}`, () => records.length >= ends.reduce((sum, { high }) => sum + Number(high), 0));
+  };
+  await withKafka(site, 'consumer', read, { groupId: randomUUID(), maxWaitTimeInMs: 50 });
+  return records;
 }

@@ -1,7 +1,7 @@
 // One process applies for a database: the one that holds the lease. It derives its jobs from the catalog, several
 // times a second, so every state is reached the same way after a restart as without one.
 import { Inject, Injectable } from '@nestjs/common';
-import { LaneTransport } from '@walbus/bus';
+import { LaneTransport } from '@walbus/nest';
 import { LOCKS, LOCK_CLASS, requireCatalog } from '@walbus/catalog';
 import { WalbusError, describe } from '@walbus/errors';
 import { type Session, connect } from '@walbus/postgres';

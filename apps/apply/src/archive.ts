@@ -1,5 +1,5 @@
 // A subscription's archive: it fills in what Kafka no longer has, or stands in for Kafka altogether.
-import { Bus, type StepSource, isMark, lastRecord } from '@walbus/bus';
+import { Bus, type StepSource, isMark, lastRecord, sourceOf } from '@walbus/bus';
 import { type Place, SNAPSHOT_FILE, Source, archivedSteps, placeOf, readSlices } from '@walbus/diffs';
 import { WalbusError } from '@walbus/errors';
 import { type Progress, type Step, parseLsn, setTopic } from '@walbus/records';
@@ -56,11 +56,7 @@ export async function archiveFeed(context: Context, progress: Progress, signal: 
       await source.waitBeyond(state);
     }
   }
-  const running = steps();
-  return {
-    next: async () => (await running.next()).value as Step[] | undefined,
-    close: () => void running.return(undefined).catch(() => undefined),
-  };
+  return sourceOf(steps());
 }
 
 /** The first copy of a subscription that has no provider to ask: rows and position commit together. */

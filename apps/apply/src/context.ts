@@ -1,4 +1,4 @@
-import type { LaneTransport } from '@walbus/bus';
+import type { LaneTransport } from '@walbus/nest';
 import { LOCKS, LOCK_CLASS, PROVIDER_SETTINGS, localNode } from '@walbus/catalog';
 import { WalbusError, within } from '@walbus/errors';
 import { type Session, connect } from '@walbus/postgres';

@@ -39,17 +39,17 @@ export class Gate {
     );
   }
 
-  /** A new table for which a copy is requested is left out from that change on. */
+  /** A new table for which a copy is requested is left out from that change on. Events are for other readers. */
   filter(changes: Change[], lsn: Lsn): Change[] {
     const { tables } = this;
     const passedOn = (change: Change): boolean =>
       'table' in change && change.op !== 'sync' && lsn > (tables.get(tableKey(change)) ?? lsn);
     if (this.reader === 'catchup') return changes.filter(passedOn);
-    if (tables.size === 0 && !changes.some(({ op }) => op === 'sync')) return changes;
+    if (tables.size === 0 && !changes.some(({ op }) => op === 'sync' || op === 'event')) return changes;
     return changes.filter((change) => {
       if (change.op === 'sync' && (change.replace || !this.replicating.has(tableKey(change))))
         tables.set(tableKey(change), NO_LSN);
-      return !passedOn(change);
+      return change.op !== 'event' && !passedOn(change);
     });
   }
 }

@@ -1,4 +1,4 @@
-import { LaneTransport, StepsController } from '@walbus/bus';
+import { LaneTransport, StepsController } from '@walbus/nest';
 import { type ServiceOptions, serve } from '@walbus/service';
 import { Apply } from './apply';
 import { ApplySettings } from './context';

@@ -1,5 +1,5 @@
 import { Inject, Injectable } from '@nestjs/common';
-import { LaneTransport } from '@walbus/bus';
+import { LaneTransport } from '@walbus/nest';
 import { type Folder, Source, pathOf } from '@walbus/diffs';
 import { type WalbusError, describe } from '@walbus/errors';
 import { type Attempt, Host, type Job, metricsOf, supervise } from '@walbus/service';

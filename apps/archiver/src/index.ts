@@ -1,4 +1,4 @@
-import { LaneTransport, StepsController } from '@walbus/bus';
+import { LaneTransport, StepsController } from '@walbus/nest';
 import { lockFolder } from '@walbus/diffs';
 import { type ServiceOptions, serve } from '@walbus/service';
 import { Archive, ArchiverSettings } from './archive';

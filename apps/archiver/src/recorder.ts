@@ -3,9 +3,10 @@
 import { closeSync, createReadStream, ftruncateSync, openSync, writeFileSync } from 'node:fs';
 import { readFile } from 'node:fs/promises';
 import { join } from 'node:path';
-import { Bus, Feed, type LaneTransport, firstRecord, latestMarks, startingPosition } from '@walbus/bus';
+import { Bus, Feed, firstRecord, latestMarks, startingPosition } from '@walbus/bus';
 import { type Folder, type Place, type State, parseState, secondsOf } from '@walbus/diffs';
 import { WalbusError, explain, within } from '@walbus/errors';
+import type { LaneTransport } from '@walbus/nest';
 import {
   GapError,
   type LaneRecord,

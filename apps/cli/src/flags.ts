@@ -17,6 +17,10 @@ export function flag(
   return parse ? option.argParser(parse) : option;
 }
 
+/** Its variable takes true or false. */
+export const toggle = (flags: string, description: string): Option =>
+  flag(`${flags} [true|false]`, description, read.truth).preset('true');
+
 export const json = (): Option => new Option('--json', 'print JSON');
 
 export const sets = (fallback = ['default']): Option =>
@@ -53,7 +57,7 @@ export const topicSettings = (): Option[] => [
     DEFAULT_RECORD_BYTES,
   ),
   flag('--replication-factor <number>', "for new topics (default: the cluster's)", read.count),
-  flag('--retention <time>', "for new sets' topics (default: the cluster's)", read.duration),
+  flag('--retention <time>', "for new topics of rows (default: the cluster's)", read.duration),
   flag('--no-create-topics', 'leave that to whoever runs Kafka'),
 ];
 

@@ -1,7 +1,7 @@
 // The commands. Each one's code is loaded only when it runs.
 import { tmpdir } from 'node:os';
 import { Command, Option } from 'commander';
-import { database, flag, guarded, json, kafka, needs, serving, sets, settle, topicSettings } from './flags';
+import { database, flag, guarded, json, kafka, needs, serving, sets, settle, toggle, topicSettings } from './flags';
 import { RELEASE } from './release';
 import * as services from './services';
 import * as read from './values';
@@ -120,6 +120,33 @@ command(
   services.monitor,
   'runMonitor',
   [kafka(true), thresholds(), guarded(), serving(9474), needs('kafka')],
+);
+
+command(
+  'fanout',
+  "republish some sets of one lane as a keyed topic for each table, in Debezium's format",
+  services.fanout,
+  'runFanout',
+  [
+    kafka(),
+    node().makeOptionMandatory(),
+    sets(),
+    flag('--group <id>', 'the consumer group that keeps its position (default: by node and sets)'),
+    flag('--partitions <number>', 'for new topics', read.count).default(1),
+    topicSettings().slice(1),
+    toggle('--schemas', 'put the schema in each key and value'),
+    toggle('--transactions', 'mark where each transaction begins and ends'),
+    toggle('--truncates', 'send truncates too'),
+    toggle('--unknown-types', 'send columns of types that Debezium does not know, as the bytes of their text'),
+    toggle('--snapshot', 'in a new group, send the existing rows first; needs --database'),
+    database('provider'),
+    serving(9475),
+    needs('kafka'),
+    (fanout) => {
+      if (fanout.getOptionValue('snapshot')) needs('database')(fanout);
+      fanout.setOptionValue('release', RELEASE);
+    },
+  ],
 );
 
 command('doctor', 'check a database and Kafka, and print what mends each finding', () => import('./doctor'), 'doctor', [

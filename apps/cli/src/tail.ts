@@ -41,6 +41,8 @@ function changeText(change: Change): string {
       return `${change.schema}.${change.name}  ${change.value}`;
     case 'ddl':
       return change.sql.replace(/\s+/g, ' ');
+    case 'event':
+      return `${change.type}  ${change.payload}`;
     case 'barrier':
       return `for DDL in ${change.sets.join(', ')}`;
     default:

@@ -46,6 +46,9 @@ function aclsFor(node: string, createTopics: boolean): Acl[] {
     acl('apply', 'group', `${prefix}.apply.`, 'Read'),
     acl('archiver', 'topic', `${prefix}.${node}.set.`, 'Read'),
     acl('archiver', 'group', `${prefix}.archiver.${node}.`, 'Read'),
+    acl('fanout', 'topic', `${prefix}.${node}.`, 'Read'),
+    acl('fanout', 'topic', `${node}.`, 'Write', ...(createTopics ? ['Create'] : [])),
+    acl('fanout', 'group', `${prefix}.fanout.${node}.`, 'Read'),
     acl('monitor', 'topic', `${prefix}.${node}.`, 'Read', 'DescribeConfigs'),
     acl('monitor', 'group', '*', 'Describe'),
   ];

@@ -95,3 +95,5 @@ export const prefix = reader(
     .transform((text) => text.replace(/\.$/, '')),
   'letters, digits, "_" and "-", with dots between',
 );
+
+export const truth = reader(z.stringbool(), 'true or false');

@@ -49,11 +49,20 @@ export class Encoder {
   }
 
   /** `op` differs from the message's when a row enters or leaves a filter. `fetched` has what `absent` names, as JSON members. */
-  write(out: JsonBytes, n: number, by: number | undefined, op: RowOp, message: RowMessage, fetched?: string): void {
+  write(
+    out: JsonBytes,
+    n: number,
+    by: number | undefined,
+    op: RowOp,
+    message: RowMessage,
+    fetched?: string,
+    definition?: string,
+  ): void {
     out.raw(N);
     out.integer(n);
     out.raw(this.heads[op]);
     if (by !== undefined) out.text(`,"by":${by}`);
+    if (definition) out.text(`,"definition":${definition}`);
     if (op !== 'insert') {
       this.writeFields(out, KEY, this.key, (message.old ?? message.new)!, undefined);
       out.byte(CLOSE);

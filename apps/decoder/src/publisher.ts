@@ -17,6 +17,7 @@ import {
   JsonBytes,
   type LaneWriter,
   MAX_ROW_BYTES,
+  NO_LSN,
   type Watermarks,
   latestWatermarks,
   tableLabel,
@@ -53,6 +54,9 @@ export class Publisher {
   private n = 0;
   private by: number | undefined;
   private streamed = false;
+  private lsn = NO_LSN;
+  /** From here on in the transaction, readers cannot go by the catalog version that it names. */
+  private defining = false;
   /** The transaction is kept off the stream. */
   private silent = false;
   private readonly recopied = new Set<Route>();
@@ -75,6 +79,8 @@ export class Publisher {
     this.n = 0;
     this.by = undefined;
     this.streamed = held.streamed;
+    this.lsn = lsn;
+    this.defining = false;
     this.silent = done || survey.local === true;
     if (this.recopied.size > 0) this.recopied.clear();
     const before = this.counts.changes;
@@ -87,6 +93,7 @@ export class Publisher {
         xid: held.xid,
         time: formatTime(time),
         origin: survey.origin ?? this.node,
+        catalog: routes.version,
         ddl: survey.ddl,
         mayCarry,
       });
@@ -153,7 +160,8 @@ export class Publisher {
   }
 
   /** A row that is wholly in or out of each filter. */
-  private publishPlain({ routes }: Table, kind: RowOp, block: Buffer, frame: number): boolean {
+  private publishPlain({ routes, catalogued }: Table, kind: RowOp, block: Buffer, frame: number): boolean {
+    this.defining ||= !catalogued;
     for (const { set, filter } of routes) {
       if (!filter || !set[kind]) continue;
       const verdict = filter.verdict(block, frame);
@@ -174,6 +182,7 @@ export class Publisher {
     const table = routes.known(id);
     if (!table) return routes.load(id).then(() => frame);
 
+    this.defining ||= !table.catalogued;
     const kind = contentKind(block, frame) as RowOp;
     const message = this.message.read(block, frame, streamed);
     const bytes = frameEnd(block, frame) - frame;
@@ -231,10 +240,12 @@ export class Publisher {
     this.recopied.add(route);
   }
 
-  private writeRow({ set, encoder }: Route, op: RowOp, filtered: boolean, fetched?: string): void {
-    const topic = this.writer.topicFor(set.name, filtered);
+  private writeRow(route: Route, op: RowOp, filtered: boolean, fetched?: string): void {
+    const topic = this.writer.topicFor(route.set.name, filtered);
     if (!topic) return;
-    encoder.write(topic.beginChange(), this.n, this.by, op, this.message, fetched);
+    const definition = this.defining && route.definedAt !== this.lsn ? route.definition : undefined;
+    if (definition) route.definedAt = this.lsn;
+    route.encoder.write(topic.beginChange(), this.n, this.by, op, this.message, fetched, definition);
     topic.endChange();
     this.counts.changes++;
   }
@@ -272,6 +283,7 @@ export class Publisher {
     const { n, by } = this;
     switch (signal?.type) {
       case 'catalog':
+        this.defining = true;
         return this.routes.advance(signal.entry);
       case 'H':
         this.watermarks = latestWatermarks(this.watermarks, signal.watermarks ?? {});
@@ -289,6 +301,9 @@ export class Publisher {
         this.by = n;
         break;
       }
+      case 'M':
+        this.write(signal.sets!, { n, op: 'event', type: signal.event, payload: signal.payload });
+        break;
       case 'S':
         this.write(signal.sets ?? [], {
           n,

@@ -1,13 +1,17 @@
 // Which sets get a table's changes, and with which columns, by the catalog version in force at that place in the log.
+import { isDeepStrictEqual } from 'node:util';
 import { WalbusError } from '@walbus/errors';
 import { type Relation, type RowMessage, malformed } from '@walbus/pgoutput';
 import { type Session, identifier, literal, qualified } from '@walbus/postgres';
 import {
   type Catalog,
   type CatalogEntry,
+  type Column,
   type ColumnEntry,
+  type Lsn,
   type SetEntry,
   type TableEntry,
+  tableKey,
   tableLabel,
 } from '@walbus/records';
 import { Encoder } from './encoder';
@@ -17,10 +21,16 @@ export interface Route {
   set: SetEntry;
   encoder: Encoder;
   filter: Filter | undefined;
+  /** For a reader, as JSON. */
+  definition: string;
+  /** The transaction in which it was last sent. */
+  definedAt?: Lsn;
 }
 
 export interface Table {
   relation: Relation;
+  /** The catalog has it as it is at this place in the log. */
+  catalogued: boolean;
   routes: Route[];
 }
 
@@ -86,7 +96,13 @@ export class Routes {
     const entry = this.catalog.tables.get(id);
     const plain = !relation.full && entry?.sets.every(({ columns, filter }) => !columns && !filter);
     const present = !entry || plain ? { names: {}, key: [] } : await this.present(id);
-    const table = { relation, routes: this.setsOf(id).map((set) => route(relation, entry!, set, present)) };
+    const catalogued = !entry || describes(entry, relation);
+    const columns = catalogued ? (entry?.columns ?? []) : await this.columnsOf(relation, entry);
+    const table = {
+      relation,
+      catalogued,
+      routes: this.setsOf(id).map((set) => route(relation, entry!, set, present, columns)),
+    };
     this.tables.set(id, table);
     return table;
   }
@@ -112,13 +128,40 @@ export class Routes {
     return found && columns.map((name, i) => `${JSON.stringify(name)}:${JSON.stringify(found[i])}`).join(',');
   }
 
+  private async columnsOf({ columns }: Relation, entry: TableEntry): Promise<Column[]> {
+    const text =
+      'SELECT walbus.type_entry(type, modifier) AS entry FROM unnest($1::oid[], $2::int[]) AS given (type, modifier)';
+    const { rows } = await this.session.repeat<{ entry: Column }>(text, [
+      columns.map(({ type }) => type),
+      columns.map(({ modifier }) => modifier),
+    ]);
+    return columns.map(({ name }, i) => ({
+      ...rows[i]!.entry,
+      name,
+      notNull: entry.columns.some((each) => each.name === name && each.notNull),
+    }));
+  }
+
   private async present(id: number): Promise<Present> {
     const text = `SELECT coalesce(jsonb_object_agg(attnum, attname), '{}') AS names, walbus.key_of($1) AS key FROM walbus.streamed_columns($1)`;
     return (await this.session.repeat<Present>(text, [id])).rows[0]!;
   }
 }
 
-function route(relation: Relation, entry: TableEntry, set: SetEntry, present: Present): Route {
+/** People alter tables behind our back, and the catalog follows a moment later. */
+function describes(entry: TableEntry, relation: Relation): boolean {
+  const identity = relation.columns.filter((column) => column.identity).map(({ name }) => name);
+  return (
+    tableKey(entry) === tableKey(relation) &&
+    isDeepStrictEqual(
+      entry.columns.map(({ name, typeId }) => [name, typeId]),
+      relation.columns.map(({ name, type, modifier }) => [name, [type, modifier]]),
+    ) &&
+    (relation.full || isDeepStrictEqual(entry.key.toSorted(), identity.sort()))
+  );
+}
+
+function route(relation: Relation, entry: TableEntry, set: SetEntry, present: Present, described: Column[]): Route {
   const named = (name: string | undefined): number => relation.columns.findIndex((column) => column.name === name);
   /** A column may have been renamed or dropped since the catalog was written. */
   const find = ({ name, number }: ColumnEntry): number => {
@@ -142,9 +185,14 @@ function route(relation: Relation, entry: TableEntry, set: SetEntry, present: Pr
   // The filter's own names are older still: the table's entry has the latest.
   const findUsed = (used: ColumnEntry): number =>
     find(entry.columns.find(({ number }) => number === used.number) ?? used);
+  const sent = listed ? all.filter((index) => listed.includes(index)) : all;
+  const keyNames = key
+    .map((index) => relation.columns[index]!.name)
+    .sort((a, b) => entry.key.indexOf(a) - entry.key.indexOf(b));
   return {
     set,
-    encoder: new Encoder(relation, listed ? all.filter((index) => listed.includes(index)) : all, key),
+    encoder: new Encoder(relation, sent, key),
+    definition: JSON.stringify({ columns: sent.map((index) => described[index]), key: keyNames }),
     filter: filter ? new Filter(filter, relation, filter.columns.map(findUsed), !set.update && !set.delete) : undefined,
   };
 }

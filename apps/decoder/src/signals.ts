@@ -10,6 +10,7 @@ export type Signal = { sets: string[] | null } & (
   | { type: 'Q'; sql: string; role: string; standalone: boolean }
   | { type: 'E' }
   | { type: 'L' }
+  | { type: 'M'; event: string; payload: string }
   | { type: 'O'; origin: string | null }
   | { type: 'S'; schema: string; name: string; value: string }
   | ({ type: 'A'; replace: boolean } & OfTable)

@@ -25,6 +25,9 @@ archiver:
   node: ''
   sets: [default, default_insert_only, ddl_sql]
   storage: { size: 20Gi, className: '' }
+fanout:
+  node: ''
+  sets: [default, default_insert_only]
 monitor:
   enabled: true
 

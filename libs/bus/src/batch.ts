@@ -3,12 +3,12 @@
 import { crc32c } from '@node-rs/crc32';
 import { WalbusError } from '@walbus/errors';
 import type { Message, Offset } from '@walbus/records';
-import { CODECS } from './codecs';
+import { CODECS, LZ4 } from './codecs';
 
 const HEADER_BYTES = 61;
 const LENGTH_END = 12;
 const ATTRIBUTES_AT = 21;
-const RECORD_OVERHEAD = 24;
+
 const CONTROL = 0x20;
 const CODEC = 0x07;
 
@@ -21,32 +21,41 @@ export class BatchWriter {
   length = HEADER_BYTES;
   private buffer = Buffer.allocUnsafe(4096);
 
-  /** The value is the first bytes of `head`, then those of `body`. `key` is ASCII. */
-  add(head: Buffer, headBytes: number, body: Buffer, bodyBytes: number, key = ''): void {
-    const valueBytes = headBytes + bodyBytes;
-    const needed = this.length + valueBytes + key.length + RECORD_OVERHEAD;
-    if (needed > this.buffer.length) {
-      const grown = Buffer.allocUnsafe(Math.max(needed, this.buffer.length * 4));
-      this.buffer.copy(grown, 0, 0, this.length);
-      this.buffer = grown;
-    }
-    const { buffer } = this;
-    this.varint(
-      3 + varintBytes(this.count) + varintBytes(key.length) + key.length + varintBytes(valueBytes) + valueBytes,
-    );
-    buffer[this.length++] = 0; // attributes
-    buffer[this.length++] = 0; // time since the batch's
-    this.varint(this.count++);
-    this.varint(key ? key.length : -1);
-    if (key) this.length += buffer.write(key, this.length, 'latin1');
-    this.varint(valueBytes);
+  /** The value is the first bytes of `head`, then those of `body`. */
+  add(head: Buffer, headBytes: number, body: Buffer, bodyBytes: number): void {
+    this.begin(undefined, headBytes + bodyBytes, 1);
     this.copy(head, headBytes);
     this.copy(body, bodyBytes);
-    buffer[this.length++] = 0; // headers
+    this.buffer[this.length++] = 0; // headers
   }
 
-  finish(now: number): Buffer {
-    const batch = this.buffer.subarray(0, this.length).fill(0, 0, HEADER_BYTES);
+  /** The value is `head`, then `text`. Without a text it is a tombstone. */
+  addKeyed(
+    key: Buffer | undefined,
+    head: Buffer,
+    text: string | undefined,
+    header?: [name: string, value: string],
+  ): void {
+    const sizes = header?.map((each) => Buffer.byteLength(each)) ?? [];
+    const headerBytes = sizes.reduce((sum, bytes) => sum + varintBytes(bytes) + bytes, 1);
+    this.begin(key, text === undefined ? -1 : head.length + Buffer.byteLength(text), headerBytes);
+    if (text !== undefined) {
+      this.copy(head, head.length);
+      this.length += this.buffer.write(text, this.length);
+    }
+    this.varint(header ? 1 : 0);
+    sizes.forEach((bytes, i) => {
+      this.varint(bytes);
+      this.length += this.buffer.write(header![i]!, this.length);
+    });
+  }
+
+  finish(now: number, compressed = false): Buffer {
+    let batch = this.buffer.subarray(0, this.length).fill(0, 0, HEADER_BYTES);
+    if (compressed) {
+      batch = Buffer.concat([batch.subarray(0, HEADER_BYTES), LZ4.compress(batch.subarray(HEADER_BYTES))]);
+      batch.writeUInt16BE(LZ4.id, ATTRIBUTES_AT);
+    }
     batch.writeInt32BE(batch.length - LENGTH_END, 8);
     batch[16] = 2;
     batch.writeInt32BE(this.count - 1, 23);
@@ -56,6 +65,32 @@ export class BatchWriter {
     batch.writeInt32BE(this.count, 57);
     batch.writeUInt32BE(crc32c(batch.subarray(ATTRIBUTES_AT)), 17);
     return batch;
+  }
+
+  /** All of a record that comes before its value. */
+  private begin(key: Buffer | undefined, valueBytes: number, headerBytes: number): void {
+    const keyBytes = key?.length ?? 0;
+    const bytes =
+      2 +
+      varintBytes(this.count) +
+      varintBytes(keyBytes) +
+      keyBytes +
+      varintBytes(valueBytes) +
+      Math.max(valueBytes, 0) +
+      headerBytes;
+    const needed = this.length + bytes + varintBytes(bytes);
+    if (needed > this.buffer.length) {
+      const grown = Buffer.allocUnsafe(Math.max(needed, this.buffer.length * 4));
+      this.buffer.copy(grown, 0, 0, this.length);
+      this.buffer = grown;
+    }
+    this.varint(bytes);
+    this.buffer[this.length++] = 0; // attributes
+    this.buffer[this.length++] = 0; // time since the batch's
+    this.varint(this.count++);
+    this.varint(key ? keyBytes : -1);
+    if (key) this.copy(key, keyBytes);
+    this.varint(valueBytes);
   }
 
   /** For short runs a loop beats a call into the runtime. */

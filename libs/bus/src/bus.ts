@@ -4,7 +4,8 @@ import { GapError, type Message, type Offset } from '@walbus/records';
 import { ConfigResourceTypes } from 'kafkajs';
 import { type Fetched, readBatches } from './batch';
 import { Link } from './link';
-import { fetchRequest, produceRequest } from './requests';
+import { check, fetchRequest, produceRequest } from './requests';
+import type { Brokers } from './security';
 import type { TopicPlan } from './topic-plan';
 
 const FETCH_BYTES = 1 << 20;
@@ -22,7 +23,7 @@ export class Bus {
   private closed = false;
 
   constructor(
-    readonly brokers: string[],
+    readonly brokers: Brokers,
     private readonly signal?: AbortSignal,
   ) {
     this.closed = signal?.aborted ?? false;
@@ -43,13 +44,22 @@ export class Bus {
   }
 
   async createTopics(plans: TopicPlan[]): Promise<void> {
-    const topics = plans.map(({ topic, replicationFactor, config }) => ({
+    const topics = plans.map(({ topic, partitions = 1, replicationFactor, config }) => ({
       topic,
-      numPartitions: 1,
+      numPartitions: partitions,
       replicationFactor,
       configEntries: Object.entries(config).map(([name, value]) => ({ name, value })),
     }));
     await this.read((link) => link.administer((admin) => admin.createTopics({ topics, waitForLeaders: false })));
+  }
+
+  partitions(topic: string): Promise<number> {
+    return this.read((link) =>
+      link.use(async (cluster) => {
+        await cluster.addTargetTopic(topic);
+        return cluster.findTopicPartitionMetadata(topic).length;
+      }),
+    );
   }
 
   async range(topic: string): Promise<Range> {
@@ -67,7 +77,13 @@ export class Bus {
 
   /** Gives the offset at which the batch landed. Never repeats a request: its first copy might still arrive. */
   async produce(topic: string, batch: Buffer): Promise<Offset> {
-    return this.link().send(topic, produceRequest(topic, batch));
+    const request = produceRequest([{ topic, partition: 0, batch }]);
+    const read = (payload: Buffer): Offset => {
+      const [landed] = request.read(payload);
+      check(landed!.code);
+      return landed!.offset;
+    };
+    return this.link().send(topic, { ...request, read });
   }
 
   /** Skips to the oldest record if `from` is gone; the reading rules tell whether anything that matters went with it. */
@@ -150,18 +166,19 @@ export class Bus {
   }
 
   /** What is safe to repeat rides out a change of leader, or a topic that is just being created. */
-  private async read<T>(work: (link: Link) => Promise<T>): Promise<T> {
+  async read<T>(work: (link: Link) => Promise<T>): Promise<T> {
     for (let tries = 0; ; tries++) {
       try {
         return await work(this.link());
       } catch (error) {
-        if (this.closed || !explain(error).transient || tries === RETRY_MS.length) throw error;
-        await sleep(RETRY_MS[tries]);
+        const passing = explain(error).transient && tries < RETRY_MS.length;
+        if (this.closed || !(passing || this.brokers.persist?.(explain(error)))) throw error;
+        await sleep(RETRY_MS[tries] ?? RETRY_MS.at(-1));
       }
     }
   }
 
-  private link(): Link {
+  link(): Link {
     if (this.closed) throw new WalbusError('the connection to Kafka was closed', 'Open a new one.', true);
     if (!this.current || this.current.broken) this.current = new Link(this.brokers);
     return this.current;

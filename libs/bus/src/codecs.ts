@@ -1,4 +1,4 @@
-// We write batches uncompressed, but a broker may compress them. The native codecs are loaded when first met.
+// The decoder writes batches uncompressed, but a broker may compress them. The native codecs are loaded when first met.
 import { createRequire } from 'node:module';
 import { gunzipSync } from 'node:zlib';
 import { decompress } from 'fzstd';
@@ -15,11 +15,15 @@ function unsnappy(bytes: Buffer): Buffer {
   return Buffer.concat(blocks);
 }
 
+const lz4 = () => load('lz4-napi') as typeof import('lz4-napi');
+
+export const LZ4 = { id: 3, compress: (bytes: Buffer): Buffer => lz4().compressFrameSync(bytes) };
+
 /** By the number in a batch's attributes. */
 export const CODECS: ((bytes: Buffer) => Buffer)[] = [
   (bytes) => bytes,
   (bytes) => gunzipSync(bytes),
   unsnappy,
-  (bytes) => (load('lz4-napi') as typeof import('lz4-napi')).decompressFrameSync(bytes),
+  (bytes) => lz4().decompressFrameSync(bytes),
   (bytes) => Buffer.from(decompress(bytes)),
 ];

@@ -1,6 +1,6 @@
 // Follows the topics of one lane. Each is fetched ahead, up to a bound, while the caller works on earlier steps.
 import { setImmediate as yieldTurn } from 'node:timers/promises';
-import { type Ignored, Merger, type Position, type Step, copiedTopic } from '@walbus/records';
+import { type Ignored, type Lsn, Merger, type Position, type Step, copiedTopic } from '@walbus/records';
 import { Bus } from './bus';
 
 const AHEAD_BYTES = 3 << 20;
@@ -19,6 +19,19 @@ export interface FeedOptions {
   textSuffices?: boolean;
   onIgnored?: (topic: string, why: Ignored) => void;
 }
+
+/** A Feed, or anything else that gives the same steps. It has ended when it gives nothing. */
+export interface StepSource<T = Step> {
+  next(): Promise<T[] | undefined>;
+  close(): void;
+  skim?(lsn: Lsn): void;
+}
+
+/** Closing it ends the generator. */
+export const sourceOf = <T>(running: AsyncGenerator<T[], void>): StepSource<T> => ({
+  next: async () => (await running.next()).value as T[] | undefined,
+  close: () => void running.return(undefined).catch(() => undefined),
+});
 
 export class Feed {
   private readonly merger: Merger;
@@ -51,6 +64,11 @@ export class Feed {
       if (this.failure) throw this.failure;
       await this.changed();
     }
+  }
+
+  /** The remaining slices of that transaction may come without their changes. */
+  skim(lsn: Lsn): void {
+    this.merger.skimmed = lsn;
   }
 
   private merge(): void {

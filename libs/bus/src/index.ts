@@ -3,8 +3,10 @@ export * from './bus';
 export * from './feed';
 export * from './reports';
 export * from './seek';
-export * from './transport';
+export * from './group';
+export * from './catalog-reader';
+export * from './producer';
 export * from './start';
-export * from './steps.controller';
-export { configureSecurity } from './security';
+
+export { type Brokers, configureSecurity, parseProperties, readProperties } from './security';
 export * from './topic-plan';

@@ -22,6 +22,15 @@ export interface Request<T> {
 
 type Pooled = Broker & { connectionPool: { send<T>(call: object): Promise<T> } };
 
+export const leaderOf = (cluster: Cluster, topic: string, partition: number): string =>
+  Object.keys(cluster.findLeaderForPartitions(topic, [partition]))[0] ?? '';
+
+export async function sendTo<T>(cluster: Cluster, nodeId: string, { body, read, ...api }: Request<T>): Promise<T> {
+  const broker = (await cluster.findBroker({ nodeId })) as Pooled;
+  const request = { ...api, encode: () => ({ buf: body, buffer: body }) };
+  return broker.connectionPool.send<T>({ request, response: { decode: (payload: Buffer) => payload, parse: read } });
+}
+
 export class Link {
   broken = false;
   private readonly sockets = new Set<Socket>();
@@ -70,17 +79,11 @@ export class Link {
     });
   }
 
-  /** To the leader of the topic's one partition. */
-  send<T>(topic: string, { body, read, ...api }: Request<T>): Promise<T> {
+  /** To the leader of the topic's first partition. */
+  send<T>(topic: string, request: Request<T>): Promise<T> {
     return this.use(async (cluster) => {
       await cluster.addTargetTopic(topic);
-      const [nodeId = ''] = Object.keys(cluster.findLeaderForPartitions(topic, [0]));
-      const leader = (await cluster.findBroker({ nodeId })) as Pooled;
-      const request = { ...api, encode: () => ({ buf: body, buffer: body }) };
-      return leader.connectionPool.send<T>({
-        request,
-        response: { decode: (payload: Buffer) => payload, parse: read },
-      });
+      return sendTo(cluster, leaderOf(cluster, topic, 0), request);
     });
   }
 
@@ -120,7 +123,7 @@ export class Link {
     );
   }
 
-  private explain(error: unknown): WalbusError {
+  explain(error: unknown): WalbusError {
     let cause = error as Error & { type?: string; retriable?: boolean; errors?: Error[] };
     while (cause.cause instanceof Error || cause.errors?.[0]) cause = cause.errors?.[0] ?? (cause.cause as Error);
     if (cause instanceof WalbusError) return cause;
@@ -128,7 +131,7 @@ export class Link {
     if (/SASL|Authentication/.test(cause.name + cause.type)) {
       return new WalbusError(
         `${place}: ${cause.message}`,
-        'Check the credentials and the mechanism in --kafka-config.',
+        "Check the credentials and the mechanism in Kafka's settings.",
       );
     }
     if (/certificate|SSL routines/.test(cause.message)) {
@@ -153,5 +156,6 @@ const REMEDIES: Record<string, string> = {
   MESSAGE_TOO_LARGE: "Raise the topic's max.message.bytes, or lower the decoder's --record-bytes.",
   UNKNOWN_TOPIC_OR_PARTITION: "Start that node's decoder, and check that it writes to this cluster.",
   TOPIC_AUTHORIZATION_FAILED: 'Grant the ACLs that "walbus topics --print" lists.',
+  GROUP_AUTHORIZATION_FAILED: 'Grant Read on that consumer group.',
   NOT_ENOUGH_REPLICAS: "Bring the topic's replicas back in sync.",
 };

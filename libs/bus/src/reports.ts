@@ -60,7 +60,7 @@ export type Reported = Omit<z.input<typeof SubscriberReport>, 'v' | 'kind' | 'ti
 async function send(bus: Bus, node: string, key: string, fields: object): Promise<void> {
   const body = Buffer.from(JSON.stringify({ v: FORMAT_VERSION, time: new Date().toISOString(), ...fields }));
   const batch = new BatchWriter();
-  batch.add(body, 0, body, body.length, key);
+  batch.addKeyed(Buffer.from(key), body, '');
   await bus.produce(statusTopic(node), batch.finish(Date.now()));
 }
 

@@ -1,4 +1,4 @@
-// Produce and Fetch for a topic's one partition.
+// Produce and Fetch, with batches as bytes.
 import type { Offset } from '@walbus/records';
 import { createErrorFromCode } from 'kafkajs/src/protocol/error';
 import type { Request } from './link';
@@ -23,21 +23,47 @@ function int64(value: number): Buffer {
 const partitionOf = (topic: string): Buffer =>
   Buffer.concat([int(4, 1), int(2, topic.length), Buffer.from(topic), int(4, 1), int(4, 0)]);
 
-function check(code: number): void {
+export function check(code: number): void {
   if (code !== 0) throw createErrorFromCode(code);
 }
 
-/** Answers with the offset at which the batch landed. */
-export function produceRequest(topic: string, batch: Buffer): Request<Offset> {
-  const partition = partitionOf(topic);
+export interface Addressed {
+  topic: string;
+  partition: number;
+  batch: Buffer;
+}
+
+export interface Landed {
+  topic: string;
+  code: number;
+  offset: Offset;
+}
+
+/** At most one batch for each partition. */
+export function produceRequest(batches: Addressed[]): Request<Landed[]> {
+  const topics = [...new Set(batches.map(({ topic }) => topic))];
+  const entries = topics.flatMap((topic) => {
+    const own = batches.filter((each) => each.topic === topic);
+    const partitions = own.flatMap(({ partition, batch }) => [int(4, partition), int(4, batch.length), batch]);
+    return [int(2, topic.length), Buffer.from(topic), int(4, own.length), ...partitions];
+  });
   return {
     apiName: 'Produce',
     apiKey: 0,
     apiVersion: 7,
-    body: Buffer.concat([int(2, NONE), int(2, ACKS_ALL), int(4, 20_000), partition, int(4, batch.length), batch]),
+    body: Buffer.concat([int(2, NONE), int(2, ACKS_ALL), int(4, 20_000), int(4, topics.length), ...entries]),
     read(payload) {
-      check(payload.readInt16BE(partition.length));
-      return Number(payload.readBigInt64BE(partition.length + 2)) as Offset;
+      const landed: Landed[] = [];
+      for (let at = 4; landed.length < batches.length;) {
+        const topic = payload.toString('latin1', at + 2, (at += 2 + payload.readInt16BE(at)));
+        for (let left = payload.readInt32BE((at += 4) - 4); left > 0; left--, at += 30)
+          landed.push({
+            topic,
+            code: payload.readInt16BE(at + 4),
+            offset: Number(payload.readBigInt64BE(at + 6)) as Offset,
+          });
+      }
+      return landed;
     },
   };
 }

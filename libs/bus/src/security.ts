@@ -27,6 +27,13 @@ const ALIASES: Record<string, string> = {
 
 type Properties = Partial<Record<string, string>>;
 
+/** A library's caller brings settings of its own, where the bin has them for the whole process. */
+export type Brokers = string[] & {
+  properties?: () => Properties;
+  /** Told of a failure to reach the cluster. If it says yes, a read is tried again. */
+  persist?: (error: WalbusError) => boolean;
+};
+
 export interface Security {
   ssl?: ConnectionOptions;
   sasl?: SASLOptions;
@@ -42,17 +49,22 @@ function read(path: string): string {
   }
 }
 
+function pairsIn(text: string, file: string): [string, string][] {
+  return text.split(/\r\n?|\n/).flatMap((line, i): [string, string][] => {
+    if (/^\s*([#!;]|$)/.test(line)) return [];
+    const [, name, value = ''] = /^\s*([\w.-]+)\s*=(.*)$/.exec(line) ?? [];
+    if (name) return [[name, value]];
+    throw new WalbusError(
+      `line ${i + 1} of ${file} is not name=value`,
+      'Save it as UTF-8, with lines like security.protocol=SASL_SSL.',
+    );
+  });
+}
+
 /** Any property can be given as NAME.file, the path of a file with its value. */
-export function parseProperties(text: string, file: string): Properties {
+export function parseProperties(source: string | [string, string][], file: string): Properties {
   const properties: Properties = {};
-  for (const [i, line] of text.split(/\r\n?|\n/).entries()) {
-    if (/^\s*([#!;]|$)/.test(line)) continue;
-    const [, given, typed = ''] = /^\s*([\w.-]+)\s*=(.*)$/.exec(line) ?? [];
-    if (!given)
-      throw new WalbusError(
-        `line ${i + 1} of ${file} is not name=value`,
-        'Save it as UTF-8, with lines like security.protocol=SASL_SSL.',
-      );
+  for (const [given, typed] of typeof source === 'string' ? pairsIn(source, file) : source) {
     const bare = given.toLowerCase().replace(/\.file$/, '');
     const name = ALIASES[bare] ?? bare;
     // A secret may really begin and end with a quote.
@@ -65,6 +77,8 @@ export function parseProperties(text: string, file: string): Properties {
   return properties;
 }
 
+export const readProperties = (file: string): Properties => parseProperties(read(file), file);
+
 const brokersIn = (properties: Properties): string[] =>
   properties['bootstrap.servers']
     ?.replace(/\w+:\/\//g, '')
@@ -73,9 +87,7 @@ const brokersIn = (properties: Properties): string[] =>
 
 /** Gives the clusters that the files name. `given` are those of the command line. */
 export function configureSecurity(files: string[], given: string[][]): string[][] {
-  const named = files
-    .map((file) => brokersIn(parseProperties(read(file), file)))
-    .filter((brokers) => brokers.length > 0);
+  const named = files.map((file) => brokersIn(readProperties(file))).filter((brokers) => brokers.length > 0);
   const clusters = given.length > 0 ? given : named;
   if (files.length - named.length > (clusters.length > 1 ? 0 : 1)) {
     throw new WalbusError(
@@ -88,8 +100,9 @@ export function configureSecurity(files: string[], given: string[][]): string[][
 }
 
 /** Credentials go only to the cluster that they were given for, never to one that a subscription names. */
-function propertiesFor(brokers: string[]): Properties {
-  const all = configured.files.map((file) => parseProperties(read(file), file));
+function propertiesFor(brokers: Brokers): Properties {
+  if (brokers.properties) return brokers.properties();
+  const all = configured.files.map(readProperties);
   const within = (known: string[]): boolean => brokers.every((broker) => known.includes(broker));
   const named = all.find((each) => within(brokersIn(each)));
   if (!within(configured.own)) return named ?? {};
@@ -104,14 +117,16 @@ function propertiesFor(brokers: string[]): Properties {
   return { ...(named ?? general), ...Object.fromEntries(variables) };
 }
 
-export function securityFor(brokers: string[]): Security {
+export function securityFor(brokers: Brokers): Security {
   const properties = propertiesFor(brokers);
   const need = (name: string, choices?: string[]): string => {
     const value = choices ? properties[name]?.toLowerCase() : properties[name];
     if (value && (choices?.includes(value) ?? true)) return value;
     throw new WalbusError(
       `Kafka's ${name} is missing or not valid`,
-      choices ? `Choose from ${choices.join(', ').toUpperCase()}.` : 'Set it in --kafka-config.',
+      choices
+        ? `Choose from ${choices.join(', ').toUpperCase()}.`
+        : "Set it in --kafka-config, or in a client's kafkaConfig.",
     );
   };
   if (!Object.keys(properties).some((name) => /^(ssl|sasl|security)/.test(name))) return {};

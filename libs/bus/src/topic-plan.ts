@@ -16,6 +16,7 @@ export interface TopicOptions {
 
 export interface TopicPlan {
   topic: string;
+  partitions?: number;
   replicationFactor?: number;
   config: Record<string, string>;
 }

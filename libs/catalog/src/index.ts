@@ -1,3 +1,4 @@
 export * from './install';
 export * from './node';
 export * from './snapshot';
+export * from './dump';

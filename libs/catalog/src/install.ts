@@ -35,7 +35,7 @@ const FUNCTIONS = [
 
 /** The first key of all our advisory locks: "walb". */
 export const LOCK_CLASS = 2002873442;
-export const LOCKS = { apply: 1, worker: 2, install: 3, housekeeping: 4, origin: 5 };
+export const LOCKS = { apply: 1, worker: 2, install: 3, origin: 5 };
 
 async function installedVersion(session: Session): Promise<number> {
   const installed = await session.value<boolean>(`SELECT to_regclass('walbus.migration') IS NOT NULL`);

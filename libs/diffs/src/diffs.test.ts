@@ -71,7 +71,7 @@ test('full, merged and simplified diffs give the same rows', async () => {
         ...(roll % 3 ? { row } : { row: { id: row.id, small: n, stamp: null }, unchanged: ['large'] }),
       };
     });
-    const transaction = { node: 'n', origin: 'n', epoch: 1, xid: 1, time: '2026-01-01T00:00:00.000000Z' };
+    const transaction = { node: 'n', origin: 'n', catalog: 1, epoch: 1, xid: 1, time: '2026-01-01T00:00:00.000000Z' };
     const texts = [[]];
     for (const [i, change] of changes.entries()) {
       texts.at(-1).push(

@@ -1,6 +1,14 @@
 // An archive as the same steps that its topics would give.
 import { WalbusError } from '@walbus/errors';
-import { type Passed, type Position, type Step, type Watermarks, offsetBy, parseLsn } from '@walbus/records';
+import {
+  type Passed,
+  type Position,
+  type Step,
+  type Watermarks,
+  microsecondTime,
+  offsetBy,
+  parseLsn,
+} from '@walbus/records';
 import { readSlices } from './jsonl';
 import type { Source } from './source';
 import type { Place, State } from './state';
@@ -46,7 +54,7 @@ export async function* archivedSteps(
     if (until && parseLsn(placeOf(source, diff.state).position.lsn) > parseLsn(until)) return;
     for await (const slices of readSlices(diff)) yield slices.filter(({ lsn }) => lsn > from);
     const { node, position: reached } = placeOf(source, diff.state);
-    const through = { committedThrough: new Date(diff.state.time * 1000).toISOString().replace('Z', '000Z') };
+    const through = { committedThrough: microsecondTime(new Date(diff.state.time * 1000)) };
     const watermarks = { ...known, [node]: through };
     const topics = [...Object.entries(reached.topics), ...idle.map((set) => [set, position.topics[set]!] as const)];
     yield topics.map(([set, { offset, prev }]): Passed => ({

@@ -6,6 +6,7 @@ import { Tuple } from './tuple';
 export interface Column {
   name: string;
   type: number;
+  modifier: number;
   /** Part of the replica identity. Under FULL, every column is. */
   identity: boolean;
 }
@@ -133,11 +134,12 @@ export function readControl(bytes: Buffer, frame: number): Control {
 export function readRelation(bytes: Buffer, frame: number, streamed: boolean): Relation {
   const fields = new Fields(bytes, frame, streamed);
   const [id, schema, table, identity] = [fields.uint(4), fields.name(), fields.name(), fields.uint(1)];
-  const columns = fields.list(fields.uint(2), () => {
-    const column = { identity: (fields.uint(1) & 1) === 1, name: fields.name(), type: fields.uint(4) };
-    fields.skip(4);
-    return column;
-  });
+  const columns = fields.list(fields.uint(2), () => ({
+    identity: (fields.uint(1) & 1) === 1,
+    name: fields.name(),
+    type: fields.uint(4),
+    modifier: fields.uint(4) | 0,
+  }));
   return { id, schema: schema || 'pg_catalog', table, full: identity === 0x66, columns };
 }
 

@@ -1,4 +1,4 @@
-import type { TableName } from './change';
+import type { Column, TableName } from './change';
 
 export interface SetEntry {
   name: string;
@@ -9,11 +9,11 @@ export interface SetEntry {
   truncate: boolean;
 }
 
-export interface ColumnEntry {
-  name: string;
+export interface ColumnEntry extends Column {
   /** Its `attnum`, which outlasts a rename. */
   number: number;
-  type: string;
+  /** The type's OID and modifier on the provider. */
+  typeId?: [number, number];
 }
 
 export interface RowFilter {
@@ -39,6 +39,7 @@ export interface TableEntry extends TableName {
 /** One version of a node's catalog: every set, and the tables that this version changed. */
 export interface CatalogEntry {
   version: number;
+  database: string;
   /** Lists every table, and replaces all earlier versions. */
   complete: boolean;
   sets: SetEntry[];
@@ -48,11 +49,13 @@ export interface CatalogEntry {
 /** The catalog as of one version. */
 export class Catalog {
   version = 0;
+  database = '';
   sets: SetEntry[] = [];
   readonly tables = new Map<number, TableEntry>();
 
   add(entry: CatalogEntry): void {
     this.version = entry.version;
+    this.database = entry.database;
     this.sets = entry.sets;
     if (entry.complete) this.tables.clear();
     for (const table of entry.tables) {

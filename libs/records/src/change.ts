@@ -8,6 +8,22 @@ export interface TableName {
   table: string;
 }
 
+export interface Column {
+  name: string;
+  /** As SQL writes it, such as `numeric(10,2)` or `public.mood[]`. */
+  type: string;
+  /** The same without domains, if it has any. */
+  base?: string;
+  /** Of an enum. */
+  labels?: string[];
+  notNull?: boolean;
+}
+
+export interface Definition {
+  columns: Column[];
+  key: string[];
+}
+
 interface Numbered {
   /** The position in the provider's transaction, before any filter. */
   n: number;
@@ -18,12 +34,17 @@ interface OnTable extends Numbered, TableName {
   by?: number;
 }
 
-export interface Insert extends OnTable {
+interface OnRow extends OnTable {
+  /** Where the catalog does not describe the table as it is here. It holds for the rest of the transaction. */
+  definition?: Definition;
+}
+
+export interface Insert extends OnRow {
   op: 'insert';
   row: Row;
 }
 
-export interface Update extends OnTable {
+export interface Update extends OnRow {
   op: 'update';
   /** As it was before the update. */
   key: Row;
@@ -33,7 +54,7 @@ export interface Update extends OnTable {
   old?: Row;
 }
 
-export interface Delete extends OnTable {
+export interface Delete extends OnRow {
   op: 'delete';
   key: Row;
   old?: Row;
@@ -79,9 +100,17 @@ export interface Barrier extends Numbered {
   sets: string[];
 }
 
+/** From `walbus.emit`. */
+export interface AppEvent extends Numbered {
+  op: 'event';
+  type: string;
+  /** JSON text. */
+  payload: string;
+}
+
 export type RowChange = Insert | Update | Delete;
 export type TableChange = RowChange | Truncate | TruncatePartition;
-export type Change = TableChange | Sync | SequenceValue | Ddl | Barrier;
+export type Change = TableChange | Sync | SequenceValue | Ddl | Barrier | AppEvent;
 
 export function isRowChange(change: Change): change is RowChange {
   return change.op === 'insert' || change.op === 'update' || change.op === 'delete';
@@ -97,8 +126,16 @@ export function unite(a: Change, b: Change): Change {
   if (!isRowChange(a) || !isRowChange(b)) return a.op === 'barrier' ? b : a;
   const before = [a, b].filter((change) => change.op !== 'insert');
   const after = [a, b].filter((change) => change.op !== 'delete');
-  const row = after.reduce<Row>((columns, change) => ({ ...columns, ...change.row }), {});
-  const place = { n: a.n, schema: a.schema, table: a.table, ...(a.by !== undefined && { by: a.by }) };
+  const row = after.reduce<Row>((values, change) => ({ ...values, ...change.row }), {});
+  const defined = [a, b].flatMap(({ definition }) => definition ?? []);
+  const columns = [...new Map(defined.flatMap((each) => each.columns).map((column) => [column.name, column])).values()];
+  const place = {
+    n: a.n,
+    schema: a.schema,
+    table: a.table,
+    ...(a.by !== undefined && { by: a.by }),
+    ...(defined[0] && { definition: { ...defined[0], columns } }),
+  };
   if (!before[0]) return { ...place, op: 'insert', row };
 
   const identity = { key: before[0].key, ...(before[0].old && { old: { ...before[0].old, ...before[1]?.old } }) };

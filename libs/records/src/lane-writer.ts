@@ -21,6 +21,7 @@ export interface Commit {
   xid: number;
   time: string;
   origin: string;
+  catalog: number;
   ddl?: string[];
   /** Whether a set may turn out to carry the transaction. Asked when a part must leave before that is known. */
   mayCarry(set: string): boolean;
@@ -34,7 +35,7 @@ export class LaneWriter {
   private topics: TopicWriter[] = [];
   private commit!: Commit;
   private lsnText = '';
-  private opening = { origin: '', bytes: Buffer.alloc(0) };
+  private opening = { origin: '', catalog: 0, bytes: Buffer.alloc(0) };
 
   constructor(
     private readonly identity: LaneIdentity,
@@ -120,12 +121,15 @@ export class LaneWriter {
 
   /** Piece by piece: joining strings would cost a small transaction more than its rows do. */
   private header(out: JsonBytes, topic: TopicWriter, ended: boolean): void {
-    const { origin, xid, time, ddl } = this.commit;
-    if (origin !== this.opening.origin) {
+    const { origin, catalog, xid, time, ddl } = this.commit;
+    if (origin !== this.opening.origin || catalog !== this.opening.catalog) {
       const { node, epoch } = this.identity;
       this.opening = {
         origin,
-        bytes: Buffer.from(`,"kind":"transaction","node":"${node}","origin":"${origin}","epoch":${epoch},"xid":`),
+        catalog,
+        bytes: Buffer.from(
+          `,"kind":"transaction","node":"${node}","origin":"${origin}","epoch":${epoch},"catalog":${catalog},"xid":`,
+        ),
       };
     }
     out.raw(this.opening.bytes);

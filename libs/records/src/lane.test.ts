@@ -40,7 +40,7 @@ class Writer {
     if (index < 0 || !this.started) return false;
     const { changes, guesses } = transactions[index];
     const mayCarry = (set) => guesses || changes.some(({ sets }) => sets.includes(set));
-    this.lane.begin({ lsn: lsnOf(index), xid: index, time: 'now', origin: 'shop', mayCarry });
+    this.lane.begin({ lsn: lsnOf(index), xid: index, time: 'now', origin: 'shop', catalog: 1, mayCarry });
     for (const [n, { sets, text }] of changes.entries()) {
       for (const topic of sets.map((set) => this.lane.topicFor(set, false))) {
         topic?.beginChange().text(JSON.stringify(changeOf(n, text)));

@@ -16,7 +16,7 @@ export interface Line extends Transaction {
 }
 
 export function formatLine({
-  transaction: { node, origin, epoch, xid, time, ddl },
+  transaction: { node, origin, epoch, xid, time, catalog, ddl },
   lsn,
   changes,
   changesJson,
@@ -26,7 +26,7 @@ export function formatLine({
   const numbers = sequences?.map(({ set, offset }) => `"${set}":${offset}`).join(',');
   return (
     `{${sequences?.[0] ? `"seq":${sequences[0].offset},"sequences":{${numbers}},` : ''}"kind":"transaction","node":"${node}",` +
-    `"origin":"${origin}","epoch":${epoch},"xid":${xid},"lsn":"${formatLsn(lsn)}","time":"${time}",` +
+    `"origin":"${origin}","epoch":${epoch},"xid":${xid},"lsn":"${formatLsn(lsn)}","time":"${time}","catalog":${catalog},` +
     `${ddl ? `"ddl":${JSON.stringify(ddl)},` : ''}"first":${first},"last":${!!sequences},"changes":${changesJson ?? JSON.stringify(changes)}}\n`
   );
 }

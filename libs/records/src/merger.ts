@@ -23,6 +23,8 @@ export class Merger {
   /** In the order of their sets' names. Push each the messages from its `wanted` offset on. */
   readonly readers: TopicReader[];
   private readonly progress: Progress;
+  /** A transaction whose remaining changes nobody wants. */
+  skimmed: Lsn | undefined;
   private open: Open | undefined;
 
   constructor(
@@ -101,7 +103,7 @@ export class Merger {
     }
     if (parts.length < open.unfinished.length) return undefined;
 
-    if (!(this.textSuffices && open.carriers.length === 1))
+    if (!(this.textSuffices && open.carriers.length === 1) && open.lsn !== this.skimmed)
       parts.forEach((part, i) => open.unfinished[i]!.changesOf(part));
     const changes = parts.length === 1 ? parts[0]!.changes.splice(0) : takeMerged(parts);
     open.unfinished = open.unfinished.filter((reader, i) => {

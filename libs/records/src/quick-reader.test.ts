@@ -34,6 +34,7 @@ test('whatever it reads, whole or damaged, is what JSON.parse reads', () => {
       node: 'n',
       origin: 'o',
       epoch: 1,
+      catalog: 3,
       xid: 7,
       lsn: '0/B',
       prev: '0/A',
@@ -51,7 +52,7 @@ test('whatever it reads, whole or damaged, is what JSON.parse reads', () => {
       return expect(() => JSON.parse(text)).toThrow();
     }
     const { changesJson, ...record } = read;
-    const { v, seq, kind, node, origin, epoch, xid, lsn, prev, time, after, part } = JSON.parse(text);
+    const { v, seq, kind, node, origin, epoch, catalog, xid, lsn, prev, time, after, part } = JSON.parse(text);
     const plain = {
       v,
       seq,
@@ -59,6 +60,7 @@ test('whatever it reads, whole or damaged, is what JSON.parse reads', () => {
       node,
       origin,
       epoch,
+      catalog,
       xid,
       lsn,
       prev,

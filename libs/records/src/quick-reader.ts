@@ -7,7 +7,7 @@ import type { Offset } from './offset';
 import type { TransactionRecord } from './record';
 
 const HEADER =
-  /^\{"v":1,"seq":(0|[1-9]\d*),"kind":"transaction",("node":"[\w-]+","origin":"[\w-]+","epoch":(?:0|[1-9]\d*)),"xid":(0|[1-9]\d*),"lsn":"([\w/]+)","prev":"([\w/]+)","time":"([\w:.-]+)","after":(\{[\w":/,-]*\}),"part":(0|[1-9]\d*),"last":(?:(true)|false),"changes":\[/;
+  /^\{"v":1,"seq":(0|[1-9]\d*),"kind":"transaction",("node":"[\w-]+","origin":"[\w-]+","epoch":(?:0|[1-9]\d*),"catalog":(?:0|[1-9]\d*)),"xid":(0|[1-9]\d*),"lsn":"([\w/]+)","prev":"([\w/]+)","time":"([\w:.-]+)","after":(\{[\w":/,-]*\}),"part":(0|[1-9]\d*),"last":(?:(true)|false),"changes":\[/;
 /** A string without escapes, or a literal. */
 const VALUE = String.raw`(?:"([^"\\\x00-\x1f]*)"|(null|true|false|0|-?[1-9]\d*))`;
 const MAX_SHAPES = 24;
@@ -65,7 +65,7 @@ export class QuickReader {
   private shapes: Shape[] = [];
   private latest: Shape | undefined;
   private misses = 0;
-  private writer = { text: '', node: '', origin: '', epoch: 0 };
+  private writer = { text: '', node: '', origin: '', epoch: 0, catalog: 0 };
 
   /** Gives the changes only as `changesJson`. Undefined for anything unusual. */
   readHeader(text: string): TransactionRecord | undefined {
@@ -73,7 +73,7 @@ export class QuickReader {
     if (!header || !text.endsWith(']}')) return undefined;
     if (header[2] !== this.writer.text)
       this.writer = { ...(JSON.parse(`{${header[2]}}`) as QuickReader['writer']), text: header[2]! };
-    const { node, origin, epoch } = this.writer;
+    const { node, origin, epoch, catalog } = this.writer;
     return {
       v: 1,
       seq: +header[1]! as Offset,
@@ -81,6 +81,7 @@ export class QuickReader {
       node,
       origin,
       epoch,
+      catalog,
       xid: +header[3]!,
       lsn: header[4]!,
       prev: header[5]!,

@@ -45,6 +45,8 @@ export interface TransactionRecord extends InLane {
   xid: number;
   lsn: string;
   time: string;
+  /** The catalog version in force when it began. */
+  catalog: number;
   after: Record<string, string>;
   /** The sets that the transaction's DDL names. */
   ddl?: string[];

@@ -4,7 +4,7 @@ import type { Offset } from './offset';
 import type { TransactionRecord } from './record';
 import type { Watermarks } from './watermarks';
 
-export type Transaction = Pick<TransactionRecord, 'node' | 'origin' | 'epoch' | 'xid' | 'time' | 'ddl'>;
+export type Transaction = Pick<TransactionRecord, 'node' | 'origin' | 'epoch' | 'xid' | 'time' | 'catalog' | 'ddl'>;
 
 /** A transaction's sequence number in one set. */
 export interface Sequence {

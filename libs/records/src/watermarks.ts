@@ -47,3 +47,6 @@ export function latestWatermarks(known: Watermarks, news: Watermarks): Watermark
   );
   return merged.length > 0 ? Object.fromEntries(merged) : known;
 }
+
+/** In the form that all times in records have. */
+export const microsecondTime = (time: Date): string => time.toISOString().replace('Z', '000Z');

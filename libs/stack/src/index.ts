@@ -4,3 +4,4 @@ export * from './postgres';
 export * from './programs';
 export * from './service';
 export * from './until';
+export * from './jars';

@@ -1,41 +1,18 @@
 import { randomBytes } from 'node:crypto';
-import { existsSync, mkdirSync, mkdtempSync, renameSync, rmSync, writeFileSync } from 'node:fs';
+import { rmSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { Bus } from '@walbus/bus';
 import { Child, freePort, scratchFolder } from './child';
-import { CACHE, java, maven } from './programs';
+import { jarsOf } from './jars';
+import { java } from './programs';
 
 const VERSION = '4.1.2';
 
-async function kafkaJars(): Promise<string> {
-  const jars = join(CACHE, `kafka-${VERSION}`);
-  if (existsSync(jars)) return jars;
-  const mvn = await maven();
-  console.error(`Fetching Kafka ${VERSION} with Maven into ${jars}`);
-  mkdirSync(CACHE, { recursive: true });
-  const work = mkdtempSync(`${jars}-`);
-  const dependencies = ['kafka_2.13', 'kafka-tools'].map(
-    (name) =>
-      `<dependency><groupId>org.apache.kafka</groupId><artifactId>${name}</artifactId><version>${VERSION}</version></dependency>`,
+const kafkaJars = (): Promise<string> =>
+  jarsOf(
+    `kafka-${VERSION}`,
+    ['kafka_2.13', 'kafka-tools'].map((name) => `org.apache.kafka:${name}:${VERSION}`),
   );
-  writeFileSync(
-    join(work, 'pom.xml'),
-    `<project><modelVersion>4.0.0</modelVersion><groupId>walbus</groupId><artifactId>kafka</artifactId><version>1</version>
-     <dependencies>${dependencies.join('')}</dependencies></project>`,
-  );
-  try {
-    // Maven finds Java on PATH, where one that we installed is not.
-    const env = { ...process.env, PATH: `${join(await java(), '..')}:${process.env.PATH}` };
-    await new Child(mvn, ['-B', '-q', 'dependency:copy-dependencies', '-DoutputDirectory=jars'], {
-      cwd: work,
-      env,
-    }).finished();
-    if (!existsSync(jars)) renameSync(join(work, 'jars'), jars);
-  } finally {
-    rmSync(work, { recursive: true, force: true });
-  }
-  return jars;
-}
 
 /** Runs a class from Kafka's jars. */
 export async function kafkaProgram(

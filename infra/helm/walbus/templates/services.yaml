@@ -1,10 +1,11 @@
-{{- $wanted := dict "decoder" .Values.decoder.databaseSecret "apply" .Values.apply.databaseSecret "archiver" .Values.archiver.node "monitor" .Values.monitor.enabled }}
-{{- range $name, $port := dict "decoder" 9471 "apply" 9472 "archiver" 9473 "monitor" 9474 }}
+{{- $wanted := dict "decoder" .Values.decoder.databaseSecret "apply" .Values.apply.databaseSecret "archiver" .Values.archiver.node "fanout" .Values.fanout.node "monitor" .Values.monitor.enabled }}
+{{- range $name, $port := dict "decoder" 9471 "apply" 9472 "archiver" 9473 "monitor" 9474 "fanout" 9475 }}
 {{- if get $wanted $name }}
 {{- $own := get $.Values $name }}
 {{- $archiver := eq $name "archiver" }}
 {{- $args := list $name }}
 {{- if $archiver }}{{ $args = concat $args (list "--dir" "/archive" "--node" $own.node "--set" (join "," $own.sets)) }}{{ end }}
+{{- if eq $name "fanout" }}{{ $args = concat $args (list "--node" $own.node "--set" (join "," $own.sets)) }}{{ end }}
 {{- $pod := dict "root" $ "name" $name "own" $own "port" $port "args" (concat $args ($own.args | default list)) }}
 {{- $replicas := hasKey $own "replicas" | ternary $own.replicas 1 | int }}
 ---

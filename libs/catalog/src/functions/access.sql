@@ -7,7 +7,7 @@ CREATE OR REPLACE FUNCTION walbus.routines_for(administration boolean) RETURNS S
     OR proname IN ('complete_as_of', 'replication_status', 'what_holds_up', 'apply_is_running', 'this_node', 'show_repset_table_info')
     OR administration AND (
       proname ~ '^((create|drop|alter)_(node|subscription|replication_set)|replication_set_|(check|begin|end|replicate)_ddl)'
-      OR proname IN ('synchronize_sequence', 'skip_transaction', 'keep_local', 'reset_lane', 'forget_subscriber', 'set_thresholds',
+      OR proname IN ('emit', 'synchronize_sequence', 'skip_transaction', 'keep_local', 'reset_lane', 'forget_subscriber', 'set_thresholds',
                      'exclude_from_watermark')))
 $$;
 

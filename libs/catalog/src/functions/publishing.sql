@@ -28,15 +28,30 @@ CREATE OR REPLACE FUNCTION walbus.key_of(relation oid) RETURNS text[] LANGUAGE s
     JOIN pg_index i ON i.indrelid = c.oid AND i.indimmediate AND i.indisvalid
      AND CASE c.relreplident WHEN 'i' THEN i.indisreplident WHEN 'n' THEN false ELSE i.indisprimary END
     JOIN pg_attribute a ON a.attrelid = c.oid AND a.attnum = ANY ((i.indkey::int2[])[0:i.indnkeyatts - 1])
-    WHERE c.oid = relation ORDER BY a.attnum)
+    WHERE c.oid = relation ORDER BY array_position(i.indkey::int2[], a.attnum))
+$$;
+
+-- What a reader needs to make sense of a value. "base" is the type without domains, also in an array's elements.
+CREATE OR REPLACE FUNCTION walbus.type_entry(type oid, modifier int) RETURNS jsonb LANGUAGE sql STABLE SET search_path = '' AS $$
+  WITH RECURSIVE chain (depth, oid, modifier, suffix) AS (
+    SELECT 0, type, modifier, ''
+    UNION ALL
+    SELECT depth + 1, CASE typtype WHEN 'd' THEN typbasetype ELSE typelem END, greatest(c.modifier, typtypmod),
+           CASE typtype WHEN 'd' THEN suffix ELSE suffix || '[]' END
+    FROM chain c JOIN pg_type t ON t.oid = c.oid WHERE typtype = 'd' OR typinput = 'array_in'::regproc)
+  SELECT jsonb_strip_nulls(jsonb_build_object(
+    'type', format_type(type, $2), 'typeId', jsonb_build_array(type::bigint, $2),
+    'base', nullif(format_type(c.oid, c.modifier) || suffix, format_type(type, $2)),
+    'labels', (SELECT jsonb_agg(enumlabel ORDER BY enumsortorder) FROM pg_enum WHERE enumtypid = c.oid)))
+  FROM chain c ORDER BY depth DESC LIMIT 1
 $$;
 
 CREATE OR REPLACE FUNCTION walbus.table_entry(relation oid) RETURNS jsonb LANGUAGE sql STABLE SET search_path = '' AS $$
   SELECT jsonb_build_object(
     'id', relation::bigint, 'schema', n.nspname, 'table', n.relname, 'key', walbus.key_of(relation),
     'columns', (
-      SELECT coalesce(jsonb_agg(jsonb_build_object('name', attname, 'number', attnum, 'type', format_type(atttypid, atttypmod))
-                                ORDER BY attnum), '[]')
+      SELECT coalesce(jsonb_agg(jsonb_build_object('name', attname, 'number', attnum, 'notNull', attnotnull)
+                                || walbus.type_entry(atttypid, atttypmod) ORDER BY attnum), '[]')
       FROM walbus.streamed_columns(relation)),
     'sets', jsonb_agg(jsonb_build_object(
       'set', s.set_name,
@@ -112,7 +127,7 @@ BEGIN
   latest := greatest(latest + 1, CASE WHEN complete THEN extract(epoch FROM clock_timestamp())::bigint END);
   UPDATE walbus.installation SET catalog_version = latest;
   INSERT INTO walbus.catalog_version
-  VALUES (latest, jsonb_build_object('version', latest, 'complete', complete, 'sets', sets, 'tables', changed));
+  VALUES (latest, jsonb_build_object('version', latest, 'database', current_database(), 'complete', complete, 'sets', sets, 'tables', changed));
 END $$;
 
 CREATE OR REPLACE FUNCTION walbus.request_copy(relation oid, sets text[], replace boolean) RETURNS void LANGUAGE sql AS $$

@@ -176,3 +176,13 @@ BEGIN
     'SELECT * FROM %s %s AS source WHERE %s', (SELECT CASE relkind WHEN 'p' THEN '' ELSE 'ONLY' END FROM pg_class WHERE oid = relation),
     relation, coalesce((SELECT coalesce(row_filter, 'true') FROM walbus.subscribed_tables(repsets, relation)), 'false'));
 END $$;
+
+-- An application's event, in its transaction. The payload travels as text, so that no reader rounds its numbers.
+CREATE OR REPLACE FUNCTION walbus.emit(set name, type text, payload jsonb) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+  PERFORM walbus.set_named($1), walbus.check_given('type', nullif(type, '')), walbus.check_given('payload', payload);
+  IF octet_length(payload::text) + octet_length(type) > 16 << 20 THEN
+    PERFORM walbus.refuse('the event is over the limit of 16 MiB', 'Keep the data in a table, and emit its key.', 'program_limit_exceeded');
+  END IF;
+  PERFORM walbus.enqueue('M', ARRAY[$1], json_build_object('event', type, 'payload', payload::text));
+END $$;

@@ -2,6 +2,7 @@
 // one run at a time; if it throws, following ends with that error and nothing later is delivered.
 import { Catch, type RpcExceptionFilter } from '@nestjs/common';
 import { type CustomTransportStrategy, Server } from '@nestjs/microservices';
+import type { StepSource } from '@walbus/bus';
 import type { Step } from '@walbus/records';
 import { type Observable, lastValueFrom, throwError } from 'rxjs';
 
@@ -15,26 +16,20 @@ export class KeepError implements RpcExceptionFilter {
   }
 }
 
-/** A Feed, or anything else that gives the same steps. It has ended when it gives nothing. */
-export interface StepSource {
-  next(): Promise<Step[] | undefined>;
-  close(): void;
-}
-
-export interface StepConsumer {
-  take(steps: Step[]): Promise<void>;
+export interface StepConsumer<T = Step> {
+  take(steps: T[]): Promise<void>;
   /** Ends the following. */
   done?: boolean;
 }
 
 export class LaneTransport extends Server implements CustomTransportStrategy {
-  private readonly sources = new Set<StepSource>();
+  private readonly sources = new Set<StepSource<unknown>>();
 
   listen(ready: () => void): void {
     ready();
   }
 
-  close(): void {
+  close(): Promise<void> | void {
     for (const source of this.sources) source.close();
   }
 
@@ -47,18 +42,21 @@ export class LaneTransport extends Server implements CustomTransportStrategy {
   }
 
   /** The handler gets `consumer` as its @Ctx(). */
-  async follow(source: StepSource, consumer: StepConsumer): Promise<void> {
+  async follow<T>(source: StepSource<T>, consumer: StepConsumer<T>): Promise<void> {
     this.sources.add(source);
     try {
-      const handler = this.getHandlerByPattern(STEPS);
-      if (!handler) throw new Error(`no controller handles ${STEPS}`);
-      for (let steps; !consumer.done && (steps = await source.next());) {
-        const outcome: unknown = await handler(steps, consumer);
-        await lastValueFrom(this.transformToObservable(outcome), { defaultValue: undefined });
-      }
+      for (let steps; !consumer.done && (steps = await source.next());) await this.deliver(STEPS, steps, consumer);
     } finally {
       this.sources.delete(source);
       source.close();
     }
+  }
+
+  /** Nest's own `handleEvent` would neither wait for the handlers nor tell of their failure. */
+  protected async deliver(pattern: string, payload: unknown, context: unknown): Promise<void> {
+    const handler = this.getHandlerByPattern(pattern);
+    if (!handler) throw new Error(`no controller handles ${pattern}`);
+    const outcome: unknown = await handler(payload, context);
+    await lastValueFrom(this.transformToObservable(outcome), { defaultValue: undefined });
   }
 }

@@ -1,7 +1,7 @@
 import { Controller, UseFilters } from '@nestjs/common';
 import { Ctx, EventPattern, Payload } from '@nestjs/microservices';
 import type { Step } from '@walbus/records';
-import { KeepError, STEPS, type StepConsumer } from './transport';
+import { KeepError, STEPS, type StepConsumer } from './lane-transport';
 
 @Controller()
 @UseFilters(new KeepError())

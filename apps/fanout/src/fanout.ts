@@ -1,0 +1,155 @@
+// Republishes sets as one keyed topic for each table. The group's position moves only past what Kafka has
+// acknowledged, so a restart repeats some records, in their order, and loses none.
+import { Inject, Injectable } from '@nestjs/common';
+import { Bus, Group, latestMarks, sourceOf, startingPosition } from '@walbus/bus';
+import { dumpSets } from '@walbus/catalog';
+import { type Bookmark, type Delivery, GroupBookmark, type Whole, definer, deliveries } from '@walbus/client';
+import { WalbusError, describe } from '@walbus/errors';
+import { LaneTransport } from '@walbus/nest';
+import { GapError, otherDatabase, setTopic, topicPrefix } from '@walbus/records';
+import { type Attempt, Host, type Job, childOf, metricsOf, supervise } from '@walbus/service';
+import { Counter, Gauge } from 'prom-client';
+import { Envelopes } from './envelopes';
+import { Outlet } from './outlet';
+import { FanoutSettings } from './settings';
+
+function createMetrics({ registry }: Host) {
+  const define = metricsOf('fanout', registry);
+  return {
+    leader: new Gauge(define('leader', 'Whether this process republishes.')),
+    transactions: new Counter(define('transactions_total', 'Transactions republished.')),
+    offset: new Gauge(define('offset', 'The next offset to republish.', 'set')),
+    omitted: new Counter(define('omitted_total', "What Debezium's format could not carry.", 'reason')),
+    errors: new Counter(define('errors_total', 'Failed attempts, other than passing ones.')),
+  };
+}
+
+@Injectable()
+export class Fanout implements Job {
+  private readonly metrics: ReturnType<typeof createMetrics>;
+  private readonly told = new Set<string>();
+
+  constructor(
+    @Inject(Host) private readonly host: Host,
+    @Inject(FanoutSettings) private readonly settings: FanoutSettings,
+    @Inject(LaneTransport) private readonly transport: LaneTransport,
+  ) {
+    this.metrics = createMetrics(host);
+  }
+
+  async run(signal: AbortSignal): Promise<void> {
+    const { health, log } = this.host;
+    const onOutcome = (error?: WalbusError): void => {
+      health.set('fanout', error && describe(error));
+      if (error) this.metrics.errors.inc();
+    };
+    health.set('fanout', 'joining its consumer group');
+    await supervise({ log, signal, onOutcome }, (attempt) => this.lead(attempt));
+  }
+
+  private async lead(attempt: Attempt): Promise<void> {
+    const {
+      kafka,
+      node,
+      set: sets,
+      group: id = `${topicPrefix()}.fanout.${node}.${sets.toSorted().join('.')}`,
+    } = this.settings;
+    const scope = childOf(attempt.signal);
+    const bus = new Bus(kafka, scope.signal);
+    const { instance } = (await latestMarks(bus, node, sets))[0]!;
+    const group = new Group(
+      kafka,
+      id,
+      sets.map((set) => setTopic(node, set)),
+    );
+    const bookmark = new GroupBookmark(group, { node, instance, sets });
+    group.signal.addEventListener('abort', () => scope.abort());
+    try {
+      await group.take(attempt.well, scope.signal);
+      this.metrics.leader.set(1);
+      await this.republish(bus, bookmark, instance, { ...attempt, signal: scope.signal });
+    } catch (error) {
+      if (error instanceof GapError)
+        throw new WalbusError(error.message, 'Start anew with another --group, and --snapshot.');
+      throw group.signal.aborted ? group.signal.reason : error;
+    } finally {
+      this.metrics.leader.set(0);
+      await bookmark.storeLast();
+      await group.leave();
+    }
+  }
+
+  private async republish(
+    bus: Bus,
+    bookmark: GroupBookmark,
+    instance: string,
+    { signal, well }: Attempt,
+  ): Promise<void> {
+    const { settings, metrics } = this;
+    const { kafka, node, set: sets } = settings;
+    const outlet = new Outlet(bus, settings);
+    const envelopes = new Envelopes(settings, outlet.emit, (reason, what) => this.omit(reason, what));
+    const write = async (whole: Whole): Promise<void> => {
+      envelopes.begin(whole, Date.now());
+      for await (const changes of whole.changes()) {
+        for (const change of changes) {
+          envelopes.add(change);
+          if (outlet.full) await outlet.flush();
+        }
+      }
+      envelopes.end();
+    };
+
+    let position: Bookmark | undefined = await bookmark.read(bus);
+    if (position ? position.bootstrapping : settings.snapshot)
+      position = await this.bootstrap(bookmark, position, instance, write, signal);
+    position ??= await startingPosition(bus, node, sets, { at: 'start' });
+    const take = async (run: Delivery[]): Promise<void> => {
+      const wholes = run.flatMap(({ whole }) => whole ?? []);
+      for (const whole of wholes) await write(whole);
+      const reached = run.at(-1)!.position;
+      await outlet.flush(() => {
+        bookmark.reach(reached);
+        metrics.transactions.inc(wholes.length);
+        for (const [set, { offset }] of Object.entries(reached.topics)) metrics.offset.set({ set }, offset);
+        well();
+      });
+    };
+    await this.transport.follow(sourceOf(deliveries({ brokers: kafka, node, signal }, position)), { take });
+  }
+
+  /**
+   * Gives where the stream goes on. After a snapshot that was cut short, that is still the place of the first one:
+   * a row that it sent may have been deleted since.
+   */
+  private async bootstrap(
+    bookmark: GroupBookmark,
+    earlier: Bookmark | undefined,
+    instance: string,
+    write: (whole: Whole) => Promise<void>,
+    parent: AbortSignal,
+  ): Promise<Bookmark> {
+    const { database, node, set: sets } = this.settings;
+    if (!database)
+      throw new WalbusError('a snapshot was begun and not finished', 'Start again with --snapshot and --database.');
+    const scope = childOf(parent);
+    const dump = await dumpSets(database, sets, scope.signal);
+    if (dump.instance !== instance) throw otherDatabase(setTopic(node, sets[0]!), dump.node);
+    const position = earlier ?? { ...dump.position, bootstrapping: true };
+    await bookmark.store(position);
+    this.host.log.info('sending the existing rows');
+    const define = definer(new Map());
+    async function* changes() {
+      for await (const some of dump.changes()) yield define(some);
+    }
+    await write({ ...dump, sequences: [], changes });
+    scope.abort();
+    return position;
+  }
+
+  private omit(reason: string, what: string): void {
+    this.metrics.omitted.inc({ reason });
+    if (!this.told.has(what)) this.host.log.warn(`leaving out ${what}.`);
+    this.told.add(what);
+  }
+}

@@ -1,0 +1,54 @@
+// The way out to the tables' topics. One flush is in flight while the next is being filled.
+import { type Bus, type Destination, Producer } from '@walbus/bus';
+import { WalbusError } from '@walbus/errors';
+import type { Emit } from './envelopes';
+import type { FanoutSettings } from './settings';
+
+const FLUSH_BYTES = 4 << 20;
+
+export class Outlet {
+  private readonly producer: Producer;
+  private readonly destinations = new Map<string, Destination>();
+  /** For topics whose partitions are yet to be counted. */
+  private early: Parameters<Emit>[] = [];
+  private flushing = Promise.resolve();
+
+  constructor(
+    private readonly bus: Bus,
+    private readonly settings: FanoutSettings,
+  ) {
+    this.producer = new Producer(bus);
+  }
+
+  get full(): boolean {
+    return this.producer.bytes >= FLUSH_BYTES || this.early.length > 0;
+  }
+
+  readonly emit: Emit = (topic, key, head, text, header) => {
+    const destination = this.destinations.get(topic);
+    if (destination) this.producer.add(destination, key, head, text, header);
+    else this.early.push([topic, key, head, text, header]);
+  };
+
+  /** Resolves once this flush has begun. `then` is called when Kafka has acknowledged it. */
+  async flush(then?: () => void): Promise<void> {
+    await this.flushing;
+    for (const topic of new Set(this.early.map(([name]) => name))) this.destinations.set(topic, await this.open(topic));
+    for (const record of this.early.splice(0)) this.emit(...record);
+    this.flushing = this.producer.flush().then(then);
+    this.flushing.catch(() => undefined);
+  }
+
+  private async open(topic: string): Promise<Destination> {
+    const { bus } = this;
+    const { partitions, replicationFactor, retention, createTopics } = this.settings;
+    if (!(await bus.topics()).includes(topic)) {
+      if (!createTopics)
+        throw new WalbusError(`topic ${topic} does not exist, or we may not see it`, 'Have it created.');
+      await bus.createTopics([
+        { topic, partitions, replicationFactor, config: retention ? { 'retention.ms': String(retention) } : {} },
+      ]);
+    }
+    return { topic, partitions: await bus.partitions(topic) };
+  }
+}

@@ -1,0 +1,19 @@
+/** A class only so that it can be injected. */
+export abstract class FanoutSettings {
+  abstract kafka: string[];
+  abstract node: string;
+  abstract set: string[];
+  abstract group?: string;
+  abstract partitions: number;
+  abstract replicationFactor?: number;
+  /** In milliseconds. */
+  abstract retention?: number;
+  abstract createTopics: boolean;
+  abstract schemas?: boolean;
+  abstract transactions?: boolean;
+  abstract truncates?: boolean;
+  abstract unknownTypes?: boolean;
+  abstract snapshot?: boolean;
+  abstract database?: string;
+  abstract release: string;
+}

@@ -1,0 +1,170 @@
+// Membership of a consumer group in which one member at a time does all the work, and the others stand by.
+import { setTimeout as sleep } from 'node:timers/promises';
+import { WalbusError } from '@walbus/errors';
+import { AssignerProtocol, type Broker } from 'kafkajs';
+import { Bus } from './bus';
+import type { Brokers } from './security';
+
+const SESSION_MS = 10_000;
+const HEARTBEAT_MS = 500;
+const LEAVE_MS = 2000;
+const REJOIN = ['REBALANCE_IN_PROGRESS', 'ILLEGAL_GENERATION', 'UNKNOWN_MEMBER_ID'];
+
+export interface Committed {
+  offset: number;
+  metadata: string;
+}
+
+interface Joined {
+  generationId: number;
+  leaderId: string;
+  memberId: string;
+  members: { memberId: string; memberMetadata: Buffer }[];
+}
+
+/** What kafkajs's types leave out. */
+interface Coordinator extends Broker {
+  joinGroup(request: object): Promise<Joined>;
+  syncGroup(request: object): Promise<{ memberAssignment: Buffer }>;
+  heartbeat(request: object): Promise<unknown>;
+  leaveGroup(request: object): Promise<unknown>;
+}
+
+export class GroupLost extends WalbusError {
+  constructor(id: string) {
+    super(`consumer group ${id} has passed to another member`, 'Nothing needs doing.', true);
+  }
+}
+
+export class Group {
+  private readonly bus: Bus;
+  private readonly ended = new AbortController();
+  private memberId = '';
+  private generation = -1;
+  private working = false;
+  private expiry: NodeJS.Timeout | undefined;
+
+  constructor(
+    brokers: Brokers,
+    private readonly id: string,
+    private readonly topics: string[],
+  ) {
+    this.bus = new Bus(brokers, this.signal);
+  }
+
+  /** Aborted, with the cause, once the work is no longer ours. */
+  get signal(): AbortSignal {
+    return this.ended.signal;
+  }
+
+  /** Resolves once the work is ours. */
+  async take(onStandby: () => void, signal: AbortSignal): Promise<void> {
+    const giveUp = (): void => void this.leave();
+    signal.throwIfAborted();
+    signal.addEventListener('abort', giveUp);
+    for (await this.join(); !this.working; await this.beat()) onStandby();
+    signal.removeEventListener('abort', giveUp);
+    // A member that cannot reach the coordinator must assume that it has been replaced.
+    this.expiry = setTimeout(() => this.end(new GroupLost(this.id)), SESSION_MS);
+    const keep = async (): Promise<void> => {
+      while (this.working) await this.beat();
+      throw new GroupLost(this.id);
+    };
+    keep().catch((error) => this.end(error));
+  }
+
+  async committed(): Promise<Map<string, Committed>> {
+    const topics = this.topics.map((topic) => ({ topic, partitions: [{ partition: 0, offset: '' }] }));
+    const answer = await this.ask((coordinator) => coordinator.offsetFetch({ groupId: this.id, topics }));
+    return new Map(
+      answer!.responses.flatMap(({ topic, partitions }) => {
+        const { offset, metadata } = partitions[0] as { offset: string; metadata?: string | null };
+        return Number(offset) < 0 ? [] : [[topic, { offset: Number(offset), metadata: metadata ?? '' }]];
+      }),
+    );
+  }
+
+  async commit(offsets: Map<string, Committed>): Promise<void> {
+    const topics = [...offsets].map(([topic, { offset, metadata }]) => ({
+      topic,
+      partitions: [{ partition: 0, offset: String(offset), metadata }],
+    }));
+    while (!(await this.ask((coordinator) => coordinator.offsetCommit({ ...this.member, topics })))) await this.rest();
+  }
+
+  /** So that a standby need not wait for our session to expire. */
+  async leave(): Promise<void> {
+    const limit = setTimeout(() => this.end(new GroupLost(this.id)), LEAVE_MS);
+    if (this.memberId) await this.ask((coordinator) => coordinator.leaveGroup(this.member)).catch(() => undefined);
+    clearTimeout(limit);
+    this.end(new GroupLost(this.id));
+  }
+
+  private get member(): { groupId: string; memberId: string; groupGenerationId: number } {
+    return { groupId: this.id, memberId: this.memberId, groupGenerationId: this.generation };
+  }
+
+  private end(cause: unknown): void {
+    clearTimeout(this.expiry);
+    this.ended.abort(cause);
+  }
+
+  private async rest(): Promise<void> {
+    await sleep(HEARTBEAT_MS, undefined, { signal: this.signal }).catch(() => this.signal.throwIfAborted());
+  }
+
+  private async beat(): Promise<void> {
+    await this.rest();
+    if (!(await this.ask((coordinator) => coordinator.heartbeat(this.member)))) await this.join();
+    if (!this.signal.aborted) this.expiry?.refresh();
+  }
+
+  private async join(): Promise<void> {
+    const { id: groupId, topics } = this;
+    const { MemberAssignment, MemberMetadata } = AssignerProtocol;
+    const round = async (coordinator: Coordinator): Promise<boolean> => {
+      const metadata = MemberMetadata.encode({ version: 0, topics, userData: Buffer.of(Number(this.working)) });
+      const { generationId, leaderId, memberId, members } = await coordinator.joinGroup({
+        groupId,
+        memberId: this.memberId,
+        sessionTimeout: SESSION_MS,
+        rebalanceTimeout: SESSION_MS,
+        groupProtocols: [{ name: 'walbus', metadata }],
+      });
+      [this.memberId, this.generation] = [memberId, generationId];
+      const worker = members.find((each) => MemberMetadata.decode(each.memberMetadata)?.userData[0]) ?? members[0];
+      const groupAssignment = (leaderId === memberId ? members : []).map((each) => ({
+        memberId: each.memberId,
+        memberAssignment: MemberAssignment.encode({
+          version: 0,
+          assignment: Object.fromEntries(each === worker ? topics.map((topic) => [topic, [0]]) : []),
+          userData: Buffer.alloc(0),
+        }),
+      }));
+      const { memberAssignment } = await coordinator.syncGroup({ groupId, generationId, memberId, groupAssignment });
+      this.working = Object.keys(MemberAssignment.decode(memberAssignment)?.assignment ?? {}).length > 0;
+      return true;
+    };
+    while (!(await this.ask(round))) await this.rest();
+  }
+
+  /** Undefined if the group has moved on without us. */
+  private ask<T>(request: (coordinator: Coordinator) => Promise<T>): Promise<T | undefined> {
+    return this.bus.read((link) =>
+      link.use(async (cluster) => {
+        await cluster.addMultipleTargetTopics(this.topics);
+        try {
+          return await request((await cluster.findGroupCoordinator({ groupId: this.id })) as Coordinator);
+        } catch (error) {
+          const { type = '' } = error as { type?: string };
+          if (!REJOIN.includes(type)) throw error;
+          if (type !== 'UNKNOWN_MEMBER_ID') return undefined;
+          // Another member may have worked meanwhile.
+          if (this.working) this.end(new GroupLost(this.id));
+          this.memberId = '';
+          return undefined;
+        }
+      }),
+    );
+  }
+}

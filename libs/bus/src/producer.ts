@@ -1,0 +1,84 @@
+// Writes keyed records to topics with several partitions. Each partition has one batch in flight at most, and nothing
+// is retried, so records land in order or the whole flush fails.
+import { WalbusError, within } from '@walbus/errors';
+import { createErrorFromCode } from 'kafkajs/src/protocol/error';
+import { BatchWriter } from './batch';
+import type { Bus } from './bus';
+import { leaderOf, sendTo } from './link';
+import { type Addressed, type Landed, produceRequest } from './requests';
+
+const BATCH_BYTES = 900_000;
+const MESSAGE_TOO_LARGE = 10;
+
+/** Where Kafka's Java producer puts that key: Austin Appleby's MurmurHash2 with Kafka's seed. */
+export function partitionOf(key: Buffer, partitions: number): number {
+  const mix = (value: number): number => Math.imul(value, 0x5bd1e995);
+  const tail = key.length & 3;
+  let hash = 0x9747b28c ^ key.length;
+  for (let at = 0; at < key.length - tail; at += 4) {
+    const word = mix(key.readInt32LE(at));
+    hash = mix(hash) ^ mix(word ^ (word >>> 24));
+  }
+  if (tail > 0) hash = mix(hash ^ key.readUIntLE(key.length - tail, tail));
+  hash = mix(hash ^ (hash >>> 13));
+  return ((hash ^ (hash >>> 15)) & 0x7fffffff) % partitions;
+}
+
+export interface Destination {
+  topic: string;
+  partitions: number;
+}
+
+export class Producer {
+  /** Of what waits for `flush`, before compression. */
+  bytes = 0;
+  /** By topic and partition. */
+  private waiting = new Map<string, (BatchWriter[] | undefined)[]>();
+
+  constructor(private readonly bus: Bus) {}
+
+  /** Records without a key all go to the first partition, and so keep their order. */
+  add({ topic, partitions }: Destination, ...record: Parameters<BatchWriter['addKeyed']>): void {
+    const [key, head, text = ''] = record;
+    let queues = this.waiting.get(topic);
+    if (!queues) this.waiting.set(topic, (queues = []));
+    const batches = (queues[key && partitions > 1 ? partitionOf(key, partitions) : 0] ??= []);
+    const bytes = head.length + text.length + (key?.length ?? 0);
+    if (batches.length === 0 || batches.at(-1)!.length + bytes > BATCH_BYTES) batches.push(new BatchWriter());
+    batches.at(-1)!.addKeyed(...record);
+    this.bytes += bytes;
+  }
+
+  /** Sends what has been added. More may be added meanwhile, but not flushed. */
+  async flush(): Promise<void> {
+    const queues = [...this.waiting].flatMap(([topic, partitions]) =>
+      partitions.flatMap((batches, partition) => (batches ? [{ topic, partition, batches }] : [])),
+    );
+    [this.waiting, this.bytes] = [new Map<string, BatchWriter[][]>(), 0];
+    const rounds = Array.from({ length: Math.max(0, ...queues.map(({ batches }) => batches.length)) }, (_, round) =>
+      queues.flatMap(({ batches, ...place }) =>
+        batches[round] ? [{ ...place, batch: batches[round].finish(Date.now(), true) }] : [],
+      ),
+    );
+    for (const round of rounds) {
+      const failed = (await this.send(round)).find(({ code }) => code !== 0);
+      if (failed?.code === MESSAGE_TOO_LARGE)
+        throw new WalbusError(
+          `a record is too large for topic ${failed.topic}`,
+          "Raise that topic's max.message.bytes.",
+        );
+      if (failed) throw within(`topic ${failed.topic}`, this.bus.link().explain(createErrorFromCode(failed.code)));
+    }
+  }
+
+  private send(batches: Addressed[]): Promise<Landed[]> {
+    return this.bus.link().use(async (cluster) => {
+      await cluster.addMultipleTargetTopics(batches.map(({ topic }) => topic));
+      const leaders = batches.map(({ topic, partition }) => leaderOf(cluster, topic, partition));
+      const sent = [...new Set(leaders)].map((leader) =>
+        sendTo(cluster, leader, produceRequest(batches.filter((_, i) => leaders[i] === leader))),
+      );
+      return (await Promise.all(sent)).flat();
+    });
+  }
+}

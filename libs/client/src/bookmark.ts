@@ -1,0 +1,123 @@
+// A reader's position: as one string for the caller, or in a consumer group's offsets and their metadata.
+import { setTimeout as sleep } from 'node:timers/promises';
+import { type Bus, type Committed, type Group, positionAtLsn, startingPosition } from '@walbus/bus';
+import { WalbusError } from '@walbus/errors';
+import { type Offset, type Position, otherDatabase, parseLsn, setTopic } from '@walbus/records';
+import { z } from 'zod';
+
+const COMMIT_MS = 1000;
+
+/** Whose topics a position is in. */
+export interface Stream {
+  node: string;
+  instance: string;
+  sets: string[];
+}
+
+const lsn = z.string().regex(/^[\dA-F]{1,8}\/[\dA-F]{1,8}$/);
+const Stored = z.object({
+  v: z.literal(1),
+  node: z.string(),
+  instance: z.string(),
+  epoch: z.int(),
+  lsn,
+  topics: z.record(z.string(), z.object({ offset: z.int().min(0), prev: lsn.nullable() })),
+  /** The existing rows have yet to be delivered in full. */
+  bootstrapping: z.boolean().optional(),
+});
+
+export type Bookmark = Position & { bootstrapping?: boolean };
+
+export const formatPosition = ({ node, instance }: Stream, position: Bookmark): string =>
+  JSON.stringify({ v: 1, node, instance, ...position });
+
+function parsePosition({ node, instance, sets }: Stream, text: string): Bookmark {
+  let stored;
+  try {
+    stored = Stored.parse(JSON.parse(text));
+  } catch {
+    throw new WalbusError(
+      'the position is not one that this walbus can read',
+      'Give it exactly as you got it. If a newer walbus made it, upgrade.',
+    );
+  }
+  if (stored.node !== node)
+    throw new WalbusError(`the position is of node ${stored.node}, not ${node}`, 'Keep one position for each node.');
+  if (stored.instance !== instance) throw otherDatabase(setTopic(node, sets[0]!), node);
+  return {
+    epoch: stored.epoch,
+    lsn: stored.lsn,
+    topics: stored.topics as Position['topics'],
+    bootstrapping: stored.bootstrapping,
+  };
+}
+
+/** A set that is new to the reader joins where the others are. */
+async function forSets(bus: Bus, { node, sets }: Stream, position: Bookmark): Promise<Bookmark> {
+  const topics = sets.map(async (set) => {
+    const known = Object.hasOwn(position.topics, set) && position.topics[set];
+    return [
+      set,
+      known || (await positionAtLsn(bus, setTopic(node, set), position.epoch, parseLsn(position.lsn))),
+    ] as const;
+  });
+  return { ...position, topics: Object.fromEntries(await Promise.all(topics)) };
+}
+
+export const readPosition = (bus: Bus, stream: Stream, text: string): Promise<Bookmark> =>
+  forSets(bus, stream, parsePosition(stream, text));
+
+export class GroupBookmark {
+  private reached: Bookmark | undefined;
+  private writing = Promise.resolve();
+  private timer: NodeJS.Timeout | undefined;
+
+  constructor(
+    private readonly group: Group,
+    private readonly stream: Stream,
+  ) {}
+
+  async read(bus: Bus): Promise<Bookmark | undefined> {
+    const { node, sets } = this.stream;
+    const committed = await this.group.committed();
+    const known = sets.flatMap((set) =>
+      committed.has(setTopic(node, set)) ? [{ set, ...committed.get(setTopic(node, set))! }] : [],
+    );
+    // Kafka's own tools have moved the group, and left no metadata.
+    const moved = known.find(({ metadata }) => !metadata);
+    if (moved)
+      return startingPosition(bus, node, [...new Set([moved.set, ...sets])], {
+        at: 'sequence',
+        offset: moved.offset as Offset,
+      });
+    // A set that was left out for a while has an older entry, and joins anew.
+    const parts = known.map(({ metadata }) => parsePosition(this.stream, metadata));
+    const [latest] = parts.toSorted((a, b) => b.epoch - a.epoch || Number(parseLsn(b.lsn) - parseLsn(a.lsn)));
+    const topics = parts.filter((part) => part.lsn === latest!.lsn).flatMap((part) => Object.entries(part.topics));
+    return latest && forSets(bus, this.stream, { ...latest, topics: Object.fromEntries(topics) });
+  }
+
+  /** All before it is done with. It is stored within a second. */
+  reach(position: Bookmark): void {
+    this.reached = position;
+    // A failure that matters ends the membership too.
+    this.timer ??= setTimeout(() => void this.store().catch(() => undefined), COMMIT_MS).unref();
+  }
+
+  /** Before leaving. If Kafka is away, whoever comes next repeats a little. */
+  async storeLast(): Promise<void> {
+    await Promise.race([this.store().catch(() => undefined), sleep(2 * COMMIT_MS, undefined, { ref: false })]);
+  }
+
+  store(position = this.reached): Promise<void> {
+    clearTimeout(this.timer);
+    this.timer = this.reached = undefined;
+    if (!position) return this.writing;
+    const entries = Object.entries(position.topics).map(([set, topic]): [string, Committed] => [
+      setTopic(this.stream.node, set),
+      { offset: topic.offset, metadata: formatPosition(this.stream, { ...position, topics: { [set]: topic } }) },
+    ]);
+    const commit = (): Promise<void> => this.group.commit(new Map(entries));
+    return (this.writing = this.writing.then(commit, commit));
+  }
+}

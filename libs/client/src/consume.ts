@@ -1,0 +1,206 @@
+import { setMaxListeners } from 'node:events';
+import { type Brokers, Bus, Group, GroupLost, type Start, latestMarks, startingPosition } from '@walbus/bus';
+import { SNAPSHOT_FILE, Source, type State, placeOf, readSlices } from '@walbus/diffs';
+import { WalbusError, describe } from '@walbus/errors';
+import { type Offset, type Position, formatLsn, microsecondTime, parseLsn, setTopic } from '@walbus/records';
+import { GroupBookmark, type Stream, formatPosition, readPosition } from './bookmark';
+import { definer } from './definitions';
+import { type Delivery, type Whole, deliveries } from './deliveries';
+import { type Settings, settle } from './options';
+import type { Change, Consume, Options, Transaction } from './types';
+import { convert } from './values';
+
+/** Whole transactions in commit order, for ever. A gap, or a record that it cannot read, is thrown. */
+export const consume = async function* (options: Options): AsyncGenerator<Transaction<unknown>, void> {
+  try {
+    const settings = settle(options);
+    const { brokers, node, sets, onTrouble = (error) => process.emitWarning(error) } = settings;
+    const bus = new Bus(brokers, options.signal);
+    const { instance } = (await latestMarks(bus, node, sets).finally(bus.close))[0]!;
+    // Only now, so that a wrong address or password is not tried for ever.
+    brokers.persist = persisting(onTrouble);
+    for (let { position } = settings; ; position = undefined) {
+      try {
+        return yield* read({ ...settings, position }, { node, instance, sets });
+      } catch (error) {
+        if (!(error instanceof GroupLost) || options.signal?.aborted) throw error;
+        // The caller's own position has moved on with whoever took over, and only the caller can read it again.
+        if (position) throw new WalbusError(error.message, 'Start again from your stored position.');
+      }
+    }
+  } catch (error) {
+    if (!options.signal?.aborted) throw forCaller(error);
+  }
+} as Consume;
+
+const forCaller = (error: unknown): unknown =>
+  error instanceof WalbusError ? new Error(describe(error), { cause: error }) : error;
+
+function persisting(onTrouble: (error: Error) => void): Brokers['persist'] {
+  let told = { text: '', at: 0 };
+  return (error) => {
+    if (error.message !== told.text || Date.now() > told.at + 60_000) {
+      told = { text: error.message, at: Date.now() };
+      onTrouble(forCaller(error) as Error);
+    }
+    return true;
+  };
+}
+
+async function* read(settings: Settings, stream: Stream): AsyncGenerator<Transaction<unknown>, void> {
+  const { brokers, node, sets, from, archive } = settings;
+  const group =
+    settings.group === undefined
+      ? undefined
+      : new Group(
+          brokers,
+          settings.group,
+          sets.map((set) => setTopic(node, set)),
+        );
+  const bookmark = group && new GroupBookmark(group, stream);
+  const scope = new AbortController();
+  const { signal } = scope;
+  setMaxListeners(0, signal);
+  let ready = false;
+  const onReady = (): void => {
+    if (!ready) settings.onReady?.();
+    ready = true;
+  };
+  let closing: Promise<void> | undefined;
+  const close = (): Promise<void> => {
+    scope.abort(group?.signal.reason);
+    return (closing ??= Promise.resolve(bookmark?.storeLast()).then(() => group?.leave()));
+  };
+  settings.signal?.throwIfAborted();
+  // While the caller has a transaction, the group stays ours, so that it can be finished and its position stored.
+  let lent = false;
+  const interrupt = (): void => void (lent || close());
+  settings.signal?.addEventListener('abort', interrupt, { signal });
+  group?.signal.addEventListener('abort', interrupt, { signal });
+  function* lend(delivery: Delivery): Generator<Transaction<unknown>> {
+    lent = true;
+    yield transactionOf(settings, stream, delivery.whole!, delivery, bookmark);
+    lent = false;
+    bookmark?.reach(delivery.position);
+    settings.signal?.throwIfAborted();
+    group?.signal.throwIfAborted();
+  }
+
+  try {
+    await group?.take(onReady, signal);
+    const bus = new Bus(brokers, signal);
+    if (archive) placeIn(new Source(archive, signal), await new Source(archive, signal).latest(), stream);
+    let position: Position | undefined = settings.position
+      ? await readPosition(bus, stream, settings.position)
+      : await bookmark?.read(bus);
+    let notBefore = '';
+    if (!position && from === 'snapshot') {
+      const snapshot = await snapshotOf(new Source(archive!, signal), stream);
+      onReady();
+      yield* lend(snapshot);
+      position = snapshot.position;
+    } else if (!position) {
+      const start = startOf(from as Exclude<typeof from, 'snapshot'>);
+      position = await startingPosition(bus, node, sets, start);
+      if (start.at === 'time') notBefore = start.time;
+      else await bookmark?.store(position);
+    }
+    bus.close();
+    onReady();
+    for await (const run of deliveries({ brokers, node, archive, signal }, position)) {
+      for (const delivery of run) {
+        const { whole, watermarks } = delivery;
+        signal.throwIfAborted();
+        if (notBefore && (whole?.transaction.time ?? watermarks[node]?.committedThrough ?? '') < notBefore) continue;
+        notBefore = '';
+        if (whole) yield* lend(delivery);
+        else if (delivery === run.at(-1)) {
+          await settings.onProgress?.({ position: formatPosition(stream, delivery.position), watermarks });
+          bookmark?.reach(delivery.position);
+        }
+      }
+    }
+  } catch (error) {
+    throw group?.signal.aborted ? group.signal.reason : error;
+  } finally {
+    await close();
+  }
+}
+
+function startOf(from: 'start' | 'now' | number | Date): Start {
+  if (typeof from === 'string') return { at: from };
+  return typeof from === 'number'
+    ? { at: 'sequence', offset: from as Offset }
+    : { at: 'time', time: microsecondTime(from) };
+}
+
+function placeIn(source: Source, state: State, { node, instance, sets }: Stream): Position {
+  const place = placeOf(source, state);
+  const archived = Object.keys(place.position.topics).sort();
+  if (place.instance === instance && String(archived) === String(sets.toSorted())) return place.position;
+  throw new WalbusError(
+    `${source.nameOf(state.snapshot ? 'snapshot/' : '')} has sets ${archived.join(',')} of node ${place.node}, not ${sets.join(',')} of ${node} as it is now`,
+    'Read exactly the sets that it has.',
+  );
+}
+
+async function snapshotOf(source: Source, stream: Stream): Promise<Delivery> {
+  const { state } = await source.requireState('snapshot/state.txt');
+  const position = placeIn(source, state, stream);
+  async function* changes() {
+    const define = definer(new Map());
+    for await (const file of source.fetched(`snapshot/${SNAPSHOT_FILE}`, state))
+      for await (const slices of readSlices(file)) yield* slices.map((slice) => define(slice.changes));
+  }
+  const { node } = stream;
+  const transaction = {
+    node,
+    origin: node,
+    epoch: position.epoch,
+    xid: 0,
+    catalog: 0,
+    time: microsecondTime(new Date(state.time * 1000)),
+  };
+  return {
+    position,
+    watermarks: {},
+    whole: { transaction, lsn: parseLsn(position.lsn), sequences: [], database: '', changes },
+  };
+}
+
+function transactionOf(
+  { values }: Settings,
+  stream: Stream,
+  whole: Whole,
+  { position, watermarks }: Delivery,
+  bookmark: GroupBookmark | undefined,
+): Transaction<unknown> {
+  const { node, origin, xid, time } = whole.transaction;
+  const sequences = Object.fromEntries(whole.sequences.map(({ set, offset }) => [set, offset]));
+  const leading = stream.sets.find((set) => Object.hasOwn(sequences, set));
+  return {
+    node,
+    origin,
+    xid,
+    time,
+    sequences,
+    watermarks,
+    lsn: formatLsn(whole.lsn),
+    sequence: leading === undefined ? undefined : sequences[leading],
+    snapshot: leading === undefined,
+    position: formatPosition(stream, position),
+    async commit() {
+      if (!bookmark) throw new Error('there is no group to commit to. Give the option "group".');
+      await bookmark.store(position).catch((error) => Promise.reject(forCaller(error) as Error));
+    },
+    async *[Symbol.asyncIterator]() {
+      try {
+        for await (const changes of whole.changes())
+          for (const change of changes)
+            if (change.op !== 'barrier') yield values === 'js' ? convert(change as Change) : (change as Change);
+      } catch (error) {
+        throw forCaller(error);
+      }
+    },
+  };
+}

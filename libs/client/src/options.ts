@@ -1,0 +1,66 @@
+import { type Brokers, parseProperties, readProperties } from '@walbus/bus';
+import { WalbusError } from '@walbus/errors';
+import { NAME, setTopicPrefix } from '@walbus/records';
+import { z } from 'zod';
+import type { Options } from './types';
+
+const name = z.string().trim().regex(NAME);
+const callback = z.instanceof(Function).optional();
+const Checked = z.strictObject({
+  kafka: z
+    .union([z.string(), z.array(z.string())])
+    .transform((given) =>
+      String(given)
+        .split(/[\s,]+/)
+        .filter(Boolean),
+    )
+    .pipe(z.array(z.string().regex(/^[^/@]+:\d{1,5}$/, 'expected host:port')).min(1)),
+  node: name,
+  sets: z
+    .array(name)
+    .min(1)
+    .default(['default'])
+    .transform((sets) => [...new Set(sets)]),
+  from: z
+    .union(
+      [z.enum(['start', 'now', 'snapshot']), z.int().min(0), z.date()],
+      'expected start, now, snapshot, a sequence number or a Date',
+    )
+    .default('now'),
+  group: z.string().min(1).optional(),
+  position: z.string().nullish(),
+  archive: z.string().optional(),
+  values: z.enum(['text', 'js']).optional(),
+  kafkaConfig: z.union([z.string(), z.record(z.string(), z.string())]).default({}),
+  topicPrefix: z
+    .string()
+    .regex(/^[\w-]+(\.[\w-]+)*$/)
+    .default('walbus'),
+  signal: z.instanceof(AbortSignal).optional(),
+  onReady: callback,
+  onProgress: callback,
+  onTrouble: callback,
+});
+
+export type Settings = Omit<Options, 'kafka' | 'sets' | 'from'> &
+  Required<Pick<Options, 'sets' | 'from'>> & { brokers: Brokers };
+
+let prefixInUse: string | undefined;
+
+export function settle(options: Options): Settings {
+  const { data, error } = Checked.safeParse(options);
+  const refuse = (cause: string): WalbusError =>
+    new WalbusError(`the options are not valid: ${cause}`, 'Correct them.');
+  if (!data)
+    throw refuse(error.issues.map(({ path, message }) => [...path.slice(0, 1), message].join(': ')).join('; '));
+  const { kafka, node, sets, from, kafkaConfig, topicPrefix } = data;
+  if (from === 'snapshot' && !data.archive) throw refuse("from: 'snapshot' needs an archive");
+  if ((prefixInUse ??= topicPrefix) !== topicPrefix)
+    throw refuse(`this process reads with topicPrefix ${prefixInUse} already`);
+  setTopicPrefix(topicPrefix);
+  const properties = () =>
+    typeof kafkaConfig === 'string'
+      ? readProperties(kafkaConfig)
+      : parseProperties(Object.entries(kafkaConfig), 'kafkaConfig');
+  return { ...options, node, sets, from, brokers: Object.assign(kafka, { properties }) };
+}

@@ -1,0 +1,4 @@
+// `walbus/client`.
+export { consume } from './consume';
+export { Timestamp } from './timestamp';
+export type * from './types';

@@ -1,0 +1,130 @@
+// What `walbus/client` promises. This file imports nothing, and is published as its types.
+
+/** `smallint`, `integer` and `boolean` are numbers and booleans. All else is PostgreSQL's text form. */
+export type TextValue = string | number | boolean | null;
+
+export interface Column {
+  name: string;
+  /** As SQL writes it, such as `numeric(10,2)` or `public.mood[]`. */
+  type: string;
+  /** The same without domains, if it has any. */
+  base?: string;
+  /** Of an enum. */
+  labels?: string[];
+  notNull?: boolean;
+}
+
+interface OnTable {
+  /** The position in the provider's transaction. */
+  n: number;
+  schema: string;
+  table: string;
+}
+
+interface OnRow extends OnTable {
+  /** The table as it was at this change. */
+  definition: { columns: Column[]; key: string[] };
+}
+
+export type RowChange<V = TextValue> =
+  | (OnRow & { op: 'insert'; row: Record<string, V> })
+  | (OnRow & {
+      op: 'update';
+      /** As it was before the update. */
+      key: Record<string, V>;
+      row: Record<string, V>;
+      /** Large values that the update left alone. They are not in `row`. */
+      unchanged?: string[];
+      /** The whole old row, under REPLICA IDENTITY FULL. */
+      old?: Record<string, V>;
+    })
+  | (OnRow & { op: 'delete'; key: Record<string, V>; old?: Record<string, V> });
+
+export type TableChange<V = TextValue> =
+  | RowChange<V>
+  | (OnTable & { op: 'truncate' })
+  | (OnTable & { op: 'truncate_partition'; where: string })
+  /** The table has rows that the stream lacks. With `replace`, rows may be gone too. */
+  | (OnTable & { op: 'sync'; replace: boolean });
+
+/** From `walbus.emit`. */
+export interface AppEvent<V = TextValue> {
+  n: number;
+  op: 'event';
+  type: string;
+  /** JSON text, unless values are converted. */
+  payload: V;
+}
+
+export type Change<V = TextValue> =
+  | TableChange<V>
+  | AppEvent<V>
+  | { n: number; op: 'sequence'; schema: string; name: string; value: string }
+  | { n: number; op: 'ddl'; sql: string; role: string };
+
+export interface Watermark {
+  /** All that committed on that site before this time has been delivered. */
+  committedThrough: string;
+  /** Every row that the site stamped `now()` before this time has been delivered. */
+  completeAsOf?: string;
+}
+
+export interface Progress {
+  /** Where to go on from. Store it with your own data, and give it as `position`. */
+  position: string;
+  /** By site. */
+  watermarks: Record<string, Watermark>;
+}
+
+/** Iterate over it for its changes, as often as you like. Those of a large one are fetched as you go. */
+export interface Transaction<V = TextValue> extends Progress, AsyncIterable<Change<V>> {
+  node: string;
+  /** The node where it was first written. */
+  origin: string;
+  xid: number;
+  lsn: string;
+  time: string;
+  /** By set, for each that carries it. A snapshot has none. */
+  sequences: Record<string, number>;
+  /** In the first of your sets that carries it. */
+  sequence: number | undefined;
+  /** It holds the existing rows: for each table a truncate, then inserts. */
+  snapshot: boolean;
+  /** Stores its position in the group now. Otherwise that happens soon after you ask for the next one. */
+  commit(): Promise<void>;
+}
+
+export interface Options {
+  /** `host:port`, or several. */
+  kafka: string | string[];
+  node: string;
+  /** Of one lane. The default is `['default']`. */
+  sets?: string[];
+  /** Where to begin if there is no position yet: `now` by default. A number is a sequence number in the first set. */
+  from?: 'start' | 'now' | 'snapshot' | number | Date;
+  /** A consumer group that keeps the position. One member at a time reads; the others stand by. */
+  group?: string;
+  /** One that you have stored. It wins over the group's. */
+  position?: string | null;
+  /** An archiver's URL, for `from: 'snapshot'` and for what Kafka no longer has. */
+  archive?: string;
+  /** With `js`, values become JavaScript's own wherever that loses nothing. */
+  values?: 'text' | 'js';
+  /** TLS and SASL, with kcat's property names: a file's path, or the properties. */
+  kafkaConfig?: string | Record<string, string>;
+  /** One for the whole process. The default is `walbus`. */
+  topicPrefix?: string;
+  /** Ends the iteration. */
+  signal?: AbortSignal;
+  /** Called once the starting point is fixed, or the client stands by. */
+  onReady?: () => void;
+  /** Called about once a second between transactions, also while there are none. */
+  onProgress?: (progress: Progress) => void | Promise<void>;
+  /** Told when Kafka cannot be read, which is tried again for ever. The default emits a process warning. */
+  onTrouble?: (error: Error) => void;
+}
+
+export interface Consume {
+  (options: Options & { values: 'js' }): AsyncGenerator<Transaction<unknown>, void>;
+  (options: Options): AsyncGenerator<Transaction, void>;
+}

@@ -1,0 +1,3 @@
+export * from './lane-transport';
+export * from './steps.controller';
+export * from './walbus-transport';

@@ -1,0 +1,2 @@
+// `walbus/nest`.
+export { TRANSACTIONS, type TransportOptions, WalbusTransport, eventPattern } from './walbus-transport';

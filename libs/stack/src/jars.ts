@@ -1,0 +1,41 @@
+import { existsSync, mkdirSync, mkdtempSync, renameSync, rmSync, writeFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { Child } from './child';
+import { CACHE, java, maven } from './programs';
+
+/** A folder with Maven artifacts, given as group:name:version, and all that they need but for the groups left out. */
+export async function jarsOf(name: string, artifacts: string[], leftOut: string[] = []): Promise<string> {
+  const jars = join(CACHE, name);
+  if (existsSync(jars)) return jars;
+  const mvn = await maven();
+  console.error(`Fetching ${name} with Maven into ${jars}`);
+  mkdirSync(CACHE, { recursive: true });
+  const work = mkdtempSync(`${jars}-`);
+  const dependencies = artifacts.map((each) =>
+    each.replace(
+      /(.*):(.*):(.*)/,
+      '<dependency><groupId>$1</groupId><artifactId>$2</artifactId><version>$3</version></dependency>',
+    ),
+  );
+  writeFileSync(
+    join(work, 'pom.xml'),
+    `<project><modelVersion>4.0.0</modelVersion><groupId>walbus</groupId><artifactId>jars</artifactId><version>1</version>
+     <dependencies>${dependencies.join('')}</dependencies></project>`,
+  );
+  try {
+    // Maven finds Java on PATH, where one that we installed is not.
+    const env = { ...process.env, PATH: `${join(await java(), '..')}:${process.env.PATH}` };
+    const args = [
+      '-B',
+      '-q',
+      'dependency:copy-dependencies',
+      '-DoutputDirectory=jars',
+      `-DexcludeGroupIds=${String(leftOut)}`,
+    ];
+    await new Child(mvn, args, { cwd: work, env }).finished();
+    if (!existsSync(jars)) renameSync(join(work, 'jars'), jars);
+  } finally {
+    rmSync(work, { recursive: true, force: true });
+  }
+  return jars;
+}
