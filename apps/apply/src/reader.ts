@@ -139,7 +139,11 @@ export class Reader {
       else if (limit !== undefined && step.lsn > limit) {
         this.done = true;
         break;
-      } else if (!this.joinBatch(step)) await this.applySlice(step);
+      } else {
+        const small = this.narrow(step);
+        if (small && this.joinsAtOnce(step)) this.addToBatch(step);
+        else await this.applySlice(step, small);
+      }
     }
     if (this.alone) return;
     await this.flush();
@@ -156,20 +160,23 @@ export class Reader {
     this.storedAt = 0;
   }
 
-  /** Leaves in the slice only what this reader applies, and adds it to the batch if it can go there at once. */
-  private joinBatch(slice: Slice): boolean {
-    const { node, forwardAll, sets, delayMs } = this.context.subscription;
+  /** Leaves in the slice only what this reader applies, and says whether that can share a commit with others. */
+  private narrow(slice: Slice): boolean {
+    const { node, forwardAll, sets } = this.context.subscription;
     const { origin, node: provider, ddl } = slice.transaction;
     const wanted = origin === provider || (forwardAll && origin !== node);
     slice.changes = wanted ? this.gate.filter(slice.changes, slice.lsn) : [];
     if (ddl && (!wanted || this.limit !== undefined || !concerns(ddl, sets)))
       slice.transaction = { ...slice.transaction, ddl: undefined };
 
-    if (!this.isSmall(slice)) return false;
-    if (slice.changes.length > 0 && (delayMs > 0 || origin !== (this.batch[0]?.transaction.origin ?? origin)))
-      return false;
-    this.addToBatch(slice);
-    return true;
+    return this.isSmall(slice);
+  }
+
+  private joinsAtOnce({ changes, transaction: { origin } }: Slice): boolean {
+    return (
+      changes.length === 0 ||
+      (this.context.subscription.delayMs === 0 && origin === (this.batch[0]?.transaction.origin ?? origin))
+    );
   }
 
   private isSmall(slice: Slice): boolean {
@@ -190,9 +197,8 @@ export class Reader {
     this.progress.latest = slice;
   }
 
-  private async applySlice(slice: Slice): Promise<void> {
+  private async applySlice(slice: Slice, small: boolean): Promise<void> {
     if (slice.first) {
-      const small = this.isSmall(slice);
       const due = Date.parse(slice.transaction.time) + this.context.subscription.delayMs + 1;
       const early = this.context.subscription.delayMs > 0 && due > Date.now();
       if (early || !small || slice.transaction.origin !== this.batch[0]?.transaction.origin) await this.flush();

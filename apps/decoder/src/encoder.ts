@@ -60,7 +60,7 @@ export class Encoder {
   ): void {
     out.raw(N);
     out.integer(n);
-    out.raw(this.heads[op]);
+    out.whole(this.heads[op]);
     if (by !== undefined) out.text(`,"by":${by}`);
     if (definition) out.text(`,"definition":${definition}`);
     if (op !== 'insert') {

@@ -103,6 +103,21 @@ export async function peekBacklog(
   return undefined;
 }
 
+/** Before these releases, advancing a slot could let vacuum remove catalog rows that decoding still needs. */
+const advancesSafely = (version: number): boolean =>
+  version >= 180000 ||
+  [130021, 140018, 150013, 160009, 170005].some((fixed) => version >= fixed && version - fixed < 1000);
+
+/** After a bulk read, the stream would decode all of it again only to find its place. This passes over it far quicker. */
+async function skipPublished(session: Session, { slot }: Lane, { version }: SlotState): Promise<void> {
+  if (!advancesSafely(version)) return;
+  await session.run(
+    `SELECT pg_replication_slot_advance(slot_name, confirmed_flush_lsn) FROM pg_replication_slots
+     WHERE slot_name = $1 AND confirmed_flush_lsn - restart_lsn >= $2`,
+    [slot, BACKLOG_BYTES.least],
+  );
+}
+
 /** Waits for as long as another replica leads. */
 export async function takeSlot(
   { settings, log }: Context,
@@ -129,6 +144,7 @@ export async function takeSlot(
     const replication = await connect(settings.database, options);
     try {
       if (!state.slot) await session.run(`SELECT pg_create_logical_replication_slot($1, 'pgoutput')`, [lane.slot]);
+      await skipPublished(session, lane, state);
       return await ReplicationStream.start(replication, lane.slot, pluginOptions(state));
     } catch (error) {
       replication.close();

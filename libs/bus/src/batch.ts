@@ -2,7 +2,7 @@
 // costs several times the CPU of everything else that a service does.
 import { crc32c } from '@node-rs/crc32';
 import { WalbusError } from '@walbus/errors';
-import type { Message, Offset } from '@walbus/records';
+import { type Message, type Offset, Words } from '@walbus/records';
 import { CODECS, LZ4 } from './codecs';
 
 const HEADER_BYTES = 61;
@@ -20,12 +20,13 @@ export class BatchWriter {
   count = 0;
   length = HEADER_BYTES;
   private buffer = Buffer.allocUnsafe(4096);
+  private readonly words = { own: new Words(), head: new Words(), body: new Words() };
 
   /** The value is the first bytes of `head`, then those of `body`. */
   add(head: Buffer, headBytes: number, body: Buffer, bodyBytes: number): void {
     this.begin(undefined, headBytes + bodyBytes, 1);
-    this.copy(head, headBytes);
-    this.copy(body, bodyBytes);
+    this.copy(head, headBytes, this.words.head);
+    this.copy(body, bodyBytes, this.words.body);
     this.buffer[this.length++] = 0; // headers
   }
 
@@ -40,7 +41,7 @@ export class BatchWriter {
     const headerBytes = sizes.reduce((sum, bytes) => sum + varintBytes(bytes) + bytes, 1);
     this.begin(key, text === undefined ? -1 : head.length + Buffer.byteLength(text), headerBytes);
     if (text !== undefined) {
-      this.copy(head, head.length);
+      this.put(head);
       this.length += this.buffer.write(text, this.length);
     }
     this.varint(header ? 1 : 0);
@@ -89,16 +90,24 @@ export class BatchWriter {
     this.buffer[this.length++] = 0; // time since the batch's
     this.varint(this.count++);
     this.varint(key ? keyBytes : -1);
-    if (key) this.copy(key, keyBytes);
+    if (key) this.put(key);
     this.varint(valueBytes);
   }
 
-  /** For short runs a loop beats a call into the runtime. */
-  private copy(source: Buffer, bytes: number): void {
+  private put(source: Buffer): void {
+    this.buffer.set(source, this.length);
+    this.length += source.length;
+  }
+
+  private copy(source: Buffer, bytes: number, words: Words): void {
     const { buffer, length } = this;
-    if (bytes > 400) source.copy(buffer, length, 0, bytes);
-    else for (let i = 0; i < bytes; i++) buffer[length + i] = source[i]!;
     this.length += bytes;
+    if (bytes > 400) return void source.copy(buffer, length, 0, bytes);
+    const from = words.of(source);
+    const to = this.words.own.of(buffer);
+    let i = 0;
+    for (; i + 4 <= bytes; i += 4) to.setInt32(length + i, from.getInt32(i, true), true);
+    for (; i < bytes; i++) buffer[length + i] = source[i]!;
   }
 
   private varint(value: number): void {

@@ -12,3 +12,4 @@ export * from './topic-tail';
 export * from './topics';
 export * from './watermarks';
 export * from './line';
+export * from './words';

@@ -1,3 +1,5 @@
+import { Words } from './words';
+
 const QUOTE = 0x22;
 const ZERO = 0x30;
 const BACKSLASH = 0x5c;
@@ -9,10 +11,23 @@ const ESCAPES = Array.from({ length: BACKSLASH + 1 }, (_, byte) =>
   Buffer.from(JSON.stringify(String.fromCharCode(byte)).slice(1, -1)),
 );
 
+/** Whether any of four bytes is below a space, a quote or a backslash: a subtraction borrows from the top bit only then. */
+function needsEscape(word: number): boolean {
+  const quotes = word ^ 0x22222222;
+  const backslashes = word ^ 0x5c5c5c5c;
+  return (
+    ((((word - 0x20202020) & ~word) | ((quotes - 0x01010101) & ~quotes) | ((backslashes - 0x01010101) & ~backslashes)) &
+      0x80808080) !==
+    0
+  );
+}
+
 /** JSON text built as UTF-8 bytes, so that a value goes from the wire to a record without becoming a string. */
 export class JsonBytes {
   buffer = Buffer.allocUnsafe(INITIAL_BYTES);
   length = 0;
+  private readonly from = new Words();
+  private readonly to = new Words();
 
   text(json: string): void {
     this.reserve(json.length * 3);
@@ -45,6 +60,13 @@ export class JsonBytes {
     this.buffer[this.length++] = byte;
   }
 
+  whole(source: Uint8Array): void {
+    if (source.length < 16) return this.raw(source);
+    this.reserve(source.length);
+    this.buffer.set(source, this.length);
+    this.length += source.length;
+  }
+
   /** For short runs a loop beats a call into the runtime. */
   raw(source: Uint8Array, start = 0, end = source.length): void {
     this.reserve(end - start);
@@ -60,7 +82,15 @@ export class JsonBytes {
     let { buffer } = this;
     let at = this.length;
     buffer[at++] = QUOTE;
-    for (let i = start; i < end; i++) {
+    const from = this.from.of(source);
+    const to = this.to.of(buffer);
+    let i = start;
+    for (; i + 4 <= end; i += 4, at += 4) {
+      const word = from.getInt32(i, true);
+      if (needsEscape(word)) break;
+      to.setInt32(at, word, true);
+    }
+    for (; i < end; i++) {
       const byte = source[i]!;
       if (byte >= 0x20 && byte !== QUOTE && byte !== BACKSLASH) {
         buffer[at++] = byte;

@@ -27,6 +27,11 @@ export interface Commit {
   mayCarry(set: string): boolean;
 }
 
+const LSN = Buffer.from(',"lsn":"');
+const PREV = Buffer.from('","prev":"');
+const TIME = Buffer.from('","time":"');
+const AFTER = Buffer.from('","after":{');
+
 export class LaneWriter {
   /** Everything up to here has been handed to the sinks. */
   lsn: Lsn;
@@ -132,15 +137,18 @@ export class LaneWriter {
         ),
       };
     }
-    out.raw(this.opening.bytes);
+    out.whole(this.opening.bytes);
     out.integer(xid);
-    out.ascii(',"lsn":"');
+    out.raw(LSN);
     out.ascii(this.lsnText);
-    out.ascii(topic.prev === null ? '","prev":null' : '","prev":"');
-    out.ascii(topic.prev ?? '');
-    out.ascii(topic.prev === null ? ',"time":"' : '","time":"');
+    if (topic.prev === null) out.ascii('","prev":null,"time":"');
+    else {
+      out.raw(PREV);
+      out.ascii(topic.prev);
+      out.raw(TIME);
+    }
     out.ascii(time);
-    out.ascii('","after":{');
+    out.raw(AFTER);
     out.ascii(this.after(topic, ended));
     out.ascii(ddl ? `},"ddl":${JSON.stringify(ddl)}` : '}');
   }

@@ -17,6 +17,7 @@ const COMMA = 0x2c;
 const CLOSE_ARRAY = 0x5d;
 const CLOSE_OBJECT = 0x7d;
 const OPENING = Buffer.from(`{"v":${FORMAT_VERSION},"seq":`);
+const ONLY_PART = Buffer.from(',"part":0,"last":true,"changes":[');
 const NO_BODY = Buffer.alloc(0);
 
 export class TopicWriter {
@@ -109,10 +110,8 @@ export class TopicWriter {
   private sendPart(last: boolean, opening: string, body: Buffer, bytes: number): void {
     const head = this.beginRecord();
     this.header(head, this, last);
-    head.ascii(',"part":');
-    head.integer(this.part++);
-    head.ascii(last ? ',"last":true,' : ',"last":false,');
-    head.ascii(opening);
+    if (this.part++ === 0 && last) head.whole(ONLY_PART);
+    else head.ascii(`,"part":${this.part - 1},"last":${last},${opening}`);
     this.send(body, bytes);
   }
 

@@ -6,7 +6,7 @@ import { type Session, identifier, identifiers } from '@walbus/postgres';
 import type { Row } from '@walbus/records';
 import { type NetChanges, sameColumns } from './collapse';
 import { type Column, type Table, matches } from './tables';
-import { arrayOf, copyLine } from './values';
+import { arraysOf, copyLine } from './values';
 
 const COPY_CHUNK_ROWS = 2000;
 
@@ -38,7 +38,10 @@ function inKeyOrder(rows: Row[], column: Column | undefined): Row[] {
 function given(columns: Column[], rows: Row[]): { from: string; values: string[]; value: (column: Column) => string } {
   return {
     from: `unnest(${columns.map((_, i) => `$${i + 1}::text[]`).join(', ')}) AS u (${columns.map((_, i) => `c${i}`).join(', ')})`,
-    values: columns.map(({ name }) => arrayOf(rows, name)),
+    values: arraysOf(
+      rows,
+      columns.map(({ name }) => name),
+    ),
     value: (column) => `u.c${columns.indexOf(column)}::${column.baseType}`,
   };
 }

@@ -23,9 +23,19 @@ export function copyLine(row: Row, columns: string[]): string {
   return line;
 }
 
-/** One column of many rows, as a text[]. */
-export function arrayOf(rows: Row[], column: string): string {
-  const values = rows.map(({ [column]: value = null }) => (typeof value === 'boolean' ? asText(value) : value));
+/** Each column of many rows, as a text[]. */
+export function arraysOf(rows: Row[], columns: string[]): string[] {
+  const arrays = columns.map(() => new Array<Value>(rows.length));
+  rows.forEach((row, at) => {
+    for (let i = 0; i < columns.length; i++) {
+      const value = row[columns[i]!] ?? null;
+      arrays[i]![at] = typeof value === 'boolean' ? asText(value) : value;
+    }
+  });
+  return arrays.map(arrayOf);
+}
+
+function arrayOf(values: Value[]): string {
   // Where nothing needs an escape, JSON differs only in its brackets.
   const json = JSON.stringify(values);
   if (!json.includes('\\')) return `{${json.slice(1, -1)}}`;
