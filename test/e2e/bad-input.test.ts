@@ -170,7 +170,7 @@ test('a gap in a topic stops apply before anything after it, and a new copy mend
   await expectEqual({ provider, subscriber }, 't');
 });
 
-test('a slot that is gone is never replaced silently; a reset lane and a new copy mend it', async () => {
+test('a slot that is gone is never replaced silently; after a reset the subscriber mends itself', async () => {
   const { provider, subscriber } = await world.link(T);
   await provider.decoder.stop();
   await until('the slot to be dropped', () =>
@@ -183,8 +183,7 @@ test('a slot that is gone is never replaced silently; a reset lane and a new cop
   await expectComplaint(provider.decoder, /past the last published position.*reset_lane/);
 
   await provider.sql('SELECT walbus.reset_lane()');
-  await subscriber.failure(/its lane was reset/);
-  await subscriber.sql(`SELECT walbus.alter_subscription_resynchronize('sub')`);
+  await until('the lost row', () => subscriber.value('SELECT count(*) = 1 FROM t'));
   await subscriber.synced();
   await provider.sql('INSERT INTO t VALUES (2)');
   await expectEqual({ provider, subscriber }, 't');

@@ -67,7 +67,7 @@ test("doctor's statements mend what it finds, and a topic that is unfit is refus
   const { items } = JSON.parse(
     (await walbus(['topics', '--database', site.url, '--strimzi', 'kafka', '--replication-factor', '3'])).output,
   );
-  expect(items.map(({ kind }) => kind).join()).toMatch(/^(KafkaTopic,){5}(KafkaUser,?){4}$/);
+  expect(items.map(({ kind }) => kind).join()).toMatch(/^(KafkaTopic,){5}(KafkaUser,?){5}$/);
 });
 
 test('a newer catalog is refused, and uninstall leaves nothing behind', async () => {

@@ -11,7 +11,8 @@ import { copyTables } from './copy/copier';
 import { followLane } from './lane';
 import { createMetrics } from './metrics';
 import { prepare } from './prepare';
-import { type Isolation, TransactionError } from './reader';
+import { TransactionError } from './progress';
+import type { Isolation } from './reader';
 import { keepReporting, sayFarewells } from './reporter';
 import { confirmCommits } from './standby';
 import { type Subscription, readSubscriptions } from './subscription';
@@ -160,9 +161,10 @@ export class Apply implements Job {
   }
 
   private measure(subscriptions: Subscription[]): void {
-    const { up, sequence, lag } = this.shared.metrics;
-    for (const gauge of [up, sequence, lag]) gauge.reset();
-    for (const { name: subscription, enabled, error, lanes } of subscriptions) {
+    const { up, braked, sequence, lag } = this.shared.metrics;
+    for (const gauge of [up, braked, sequence, lag]) gauge.reset();
+    for (const { name: subscription, enabled, error, held, lanes } of subscriptions) {
+      braked.set({ subscription }, Number(held));
       if (enabled) up.set({ subscription }, error ? 0 : 1);
       for (const [lane, state] of Object.entries(lanes)) {
         if (state.sequence !== null) sequence.set({ subscription, lane }, state.sequence);

@@ -6,7 +6,7 @@ import { type Progress, type Step, parseLsn, setTopic } from '@walbus/records';
 import { type Context, Superseded } from './context';
 import { Party } from './party';
 import { writeSlice } from './write/commands';
-import { Target } from './write/target';
+import { Target, tagOrigin } from './write/target';
 
 /** Where the archive ends now. It must be of this provider, and have no set that the subscription lacks. */
 export async function archiveEnd({ subscription }: Context, source: Source, sets = subscription.sets): Promise<Place> {
@@ -90,7 +90,7 @@ export async function loadSnapshot(context: Context, withData: boolean, signal: 
     for await (const slices of readSlices(file)) {
       for (const slice of slices) {
         // A snapshot begins each table with a truncate, which only a resynchronization wants.
-        const changes = slice.changes.filter(({ op }) => op !== 'truncate' || request === 'replace all');
+        const changes = slice.changes.filter(({ op }) => op !== 'truncate' || request?.endsWith(' all'));
         await writeSlice(context, party, lane, { ...slice, changes, first: false }, signal);
       }
     }
@@ -99,6 +99,6 @@ export async function loadSnapshot(context: Context, withData: boolean, signal: 
     `INSERT INTO walbus.reader_progress (sub_id, lane_name, reader, position) VALUES ($1, $2, 'main', $3)`,
     [id, lane, position],
   );
-  await session.run(`SELECT walbus.enqueue('O', NULL, json_build_object('origin', $1::text))`, [end.node]);
+  await session.run(tagOrigin(end.node));
   await target.commit(parseLsn(position.lsn), new Date((state?.time ?? 0) * 1000 || Date.now()).toISOString());
 }

@@ -11,3 +11,5 @@ export function runApply(options: ApplySettings & ServiceOptions): Promise<void>
   ];
   return serve({ name: 'apply', job: Apply, transport, controllers: [StepsController], providers }, options);
 }
+
+export * from './commands';

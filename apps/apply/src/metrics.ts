@@ -8,6 +8,7 @@ export function createMetrics(registry: Registry) {
   return {
     leader: new Gauge(define('leader', 'Whether this process applies.')),
     up: new Gauge(define('subscription_up', 'Whether an enabled subscription runs without an error.', 'subscription')),
+    braked: new Gauge(define('transaction_held', 'Whether max_deleted_rows holds a transaction.', 'subscription')),
     transactions: new Counter(define('transactions_total', 'Provider transactions applied.', 'subscription', 'lane')),
     changes: new Counter(
       define('changes_total', 'Row changes written, by the path they took.', 'subscription', 'path'),

@@ -1,5 +1,6 @@
 // A reader's row in walbus.reader_progress. It is locked and compared first in every transaction that applies, and
 // set in the same one: that alone makes each provider transaction count exactly once.
+import { WalbusError } from '@walbus/errors';
 import { type Session, literal } from '@walbus/postgres';
 import { type Position, Progress, type Sequence, type Slice, type Watermarks } from '@walbus/records';
 import { Superseded } from './context';
@@ -12,6 +13,19 @@ export function leadingSequence(sequences: Sequence[]): Sequence {
   return (
     sequences.find(({ set }) => set === 'default') ?? sequences.find(({ set }) => set !== 'ddl_sql') ?? sequences[0]!
   );
+}
+
+export class TransactionError extends WalbusError {
+  readonly sequences: Record<string, number>;
+
+  constructor(sequences: Sequence[], cause: WalbusError) {
+    const { set, offset } = leadingSequence(sequences);
+    super(
+      `transaction ${offset} of set ${set}: ${cause.message}`,
+      `${cause.hint} Or pass over it with walbus.skip_transaction().`,
+    );
+    this.sequences = Object.fromEntries(sequences.map((each) => [each.set, each.offset]));
+  }
 }
 
 export class StoredProgress extends Progress {

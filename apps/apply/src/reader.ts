@@ -14,10 +14,13 @@ import {
 } from '@walbus/records';
 import { type Attempt, pause } from '@walbus/service';
 import { archiveFeed } from './archive';
+import { Brake } from './brake';
 import { type Context, Superseded } from './context';
 import { Gate } from './gate';
+import { Hold } from './hold';
 import { Party } from './party';
-import { type ReaderKind, StoredProgress, leadingSequence } from './progress';
+import { type ReaderKind, StoredProgress, TransactionError } from './progress';
+import { mendAfterReset } from './reset';
 import { Skips } from './skips';
 import { concerns, writeSlice } from './write/commands';
 import { comparesTimes } from './write/conflicts';
@@ -36,23 +39,12 @@ export interface Isolation {
   to?: Lsn;
 }
 
-export class TransactionError extends WalbusError {
-  readonly sequences: Record<string, number>;
-
-  constructor(sequences: Sequence[], cause: WalbusError) {
-    const { set, offset } = leadingSequence(sequences);
-    super(
-      `transaction ${offset} of set ${set}: ${cause.message}`,
-      `${cause.hint} Or pass over it with walbus.skip_transaction().`,
-    );
-    this.sequences = Object.fromEntries(sequences.map((each) => [each.set, each.offset]));
-  }
-}
-
 /** A transaction that is applied on its own. */
 interface Alone {
   party?: Party;
   skip: Sequence | undefined;
+  /** By the brake. Like a failure, it is read to its end. */
+  held?: boolean;
   /** Raised at its end, where its sequence number shows. */
   failure?: WalbusError;
 }
@@ -76,6 +68,8 @@ export class Reader {
     readonly progress: StoredProgress,
     private readonly gate: Gate,
     private readonly skips: Skips,
+    private readonly brake: Brake,
+    private readonly hold: Hold,
     private readonly isolation: Isolation,
     private readonly attempt: Attempt,
     /** Where a catch-up reader stops. */
@@ -98,7 +92,9 @@ export class Reader {
     const progress = await StoredProgress.load(target.session, context.subscription, lane, kind);
     const gate = await Gate.load(target.session, context.subscription.id, lane, kind);
     const skips = await Skips.load(context, target.session, attempt.signal);
-    return new Reader(context, lane, target, progress, gate, skips, isolation, attempt, limit);
+    const brake = await Brake.load(target.session, context.subscription, lane, kind);
+    const hold = await Hold.load(target.session, context.subscription.id, lane, kind);
+    return new Reader(context, lane, target, progress, gate, skips, brake, hold, isolation, attempt, limit);
   }
 
   async follow(signal: AbortSignal): Promise<void> {
@@ -117,6 +113,7 @@ export class Reader {
             .follow(new Feed({ brokers: context.brokers, node, position: progress.position, signal, onIgnored }), this)
             .catch(onlyGap));
         if (this.done) return;
+        if (gap) await mendAfterReset(context, this.target, this.lane, progress.position.epoch, signal);
         if (gap && !archiveUrl) throw new WalbusError(gap.message, COPY_ANEW);
         if (this.alone) await this.abandon();
         const before = progress.lsn;
@@ -134,6 +131,7 @@ export class Reader {
   async take(steps: Step[]): Promise<void> {
     const { limit, progress } = this;
     for (const step of steps) {
+      while (this.hold.stops(progress.lsn, step) && !this.alone) await this.keepHold();
       if (step.kind === 'passed') progress.add(step);
       else if (step.kind === 'abort') await this.abandon();
       else if (limit !== undefined && step.lsn > limit) {
@@ -147,7 +145,14 @@ export class Reader {
     }
     if (this.alone) return;
     await this.flush();
+    while (this.hold.stops(progress.lsn)) await this.keepHold();
     this.done ||= limit !== undefined && progress.lsn >= limit;
+  }
+
+  private async keepHold(): Promise<void> {
+    await this.flush();
+    this.attempt.well();
+    await this.hold.keep(this.attempt.signal);
   }
 
   /** A decoder died in the middle of the transaction, and its successor sends it again. */
@@ -188,7 +193,7 @@ export class Reader {
       (from !== undefined && slice.lsn >= from && slice.lsn <= to!)
     )
       return false;
-    return slice.changes.every(isRowChange) && !this.skips.find(slice);
+    return slice.changes.every(isRowChange) && !this.skips.find(slice) && !this.brake.stops(slice);
   }
 
   private addToBatch(slice: Slice): void {
@@ -210,13 +215,19 @@ export class Reader {
 
     const alone = this.alone!;
     try {
-      if (!alone.failure) await this.writeAlone(alone, slice);
+      alone.held = !alone.skip && this.brake.stops(slice);
+      if (alone.held) await alone.party?.dissolve();
+      else if (!alone.failure) await this.writeAlone(alone, slice);
     } catch (error) {
       await alone.party?.dissolve();
       alone.failure = await this.explain(error);
       if (alone.failure.transient) throw alone.failure;
     }
     if (!slice.sequences) return;
+    if (alone.held) {
+      await this.target.rollback();
+      throw await this.brake.record(slice);
+    }
     if (alone.failure) throw new TransactionError(slice.sequences, alone.failure);
     this.alone = undefined;
     this.committed(1);

@@ -1,4 +1,5 @@
 import type { Session } from '@walbus/postgres';
+import type { TableName } from '@walbus/records';
 import type { Policy } from './write/conflicts';
 
 export interface LaneState {
@@ -6,6 +7,14 @@ export interface LaneState {
   lsn: string;
   sequence: number | null;
   lag: number | null;
+}
+
+/** It has either a target or a transform. */
+export interface Mapping {
+  source: TableName;
+  target: TableName;
+  originColumn: string | null;
+  transform: string | null;
 }
 
 /** A subscription as the catalog has it at one moment. */
@@ -30,6 +39,12 @@ export interface Subscription {
   structure: boolean;
   acceptDdl: boolean;
   copyJobs: number;
+  maxDeletedRows: number | null;
+  /** Its brake has stopped a transaction. */
+  held: boolean;
+  /** For a clone, which needs no copy. */
+  startLsn: string | null;
+  mappings: Mapping[];
   stage: 'new' | 'copying' | 'ready';
   /** Every set has its place to start from, or will get it with the first copy. */
   prepared: boolean;
@@ -46,6 +61,12 @@ const SUBSCRIPTIONS = `
          extract(epoch FROM sub_apply_delay)::float8 * 1000 AS "delayMs", sub_conflict_resolution AS policy,
          sub_synchronize_structure AS structure, sub_copy_jobs AS "copyJobs", sub_stage AS stage,
          sub_running_revision = sub_revision AS prepared,
+    sub_max_deleted_rows::float8 AS "maxDeletedRows", sub_start_lsn AS "startLsn",
+    EXISTS (SELECT FROM walbus.held_transaction h WHERE (h.sub_id, h.sub_revision) = (s.sub_id, s.sub_revision) AND NOT released) AS held,
+    ARRAY(SELECT json_build_object('source', json_build_object('schema', m.nspname, 'table', m.relname),
+        'target', json_build_object('schema', coalesce(n.nspname, '(dropped)'), 'table', coalesce(n.relname, m.relname)),
+        'originColumn', origin_column, 'transform', transform)
+      FROM walbus.table_map m LEFT JOIN walbus.name_of(m.target) n ON true WHERE m.sub_id = s.sub_id) AS mappings,
          sub_stage <> 'ready' OR sub_copy_request IS NOT NULL
            OR EXISTS (SELECT FROM walbus.table_sync t WHERE t.sub_id = s.sub_id AND status <> 'r')
            OR EXISTS (SELECT FROM walbus.pending_structure p WHERE p.sub_id = s.sub_id)

@@ -11,6 +11,8 @@ export function ddl({ database, set }: { database: string; set: string[] }, comm
     try {
       await session.run('SELECT walbus.replicate_ddl_command($1, $2)', [command, set]).catch(async (error: Error) => {
         if (sqlState(error) !== NEEDS_OWN_TRANSACTION || !/concurrently/i.test(command)) throw error;
+        // Or the event triggers that follow DDL would send it as well.
+        await session.run('SET walbus.in_ddl = on');
         await session.repeat(command, []);
         await session.run('SELECT walbus.begin_ddl($1, $2, current_user, true), walbus.end_ddl()', [command, set]);
       });

@@ -85,11 +85,13 @@ export async function settle(command: Command): Promise<void> {
   if (databaseFile && command.getOptionValueSource('database') !== 'cli')
     command.setOptionValueWithSource('database', fromFile(databaseFile), command.getOptionValueSource('databaseFile'));
   // Not in the flag's parser, whose message would repeat the password.
-  try {
-    const given = command.opts<Given>().database;
-    if (given !== undefined) readConnectionString(given);
-  } catch (error) {
-    command.error(`error: option '--database': ${describe(explain(error))}`);
+  for (const name of command.name() === 'cutover' ? ['from', 'to', 'pgbouncer'] : ['database']) {
+    try {
+      const given = command.getOptionValue(name) as string | undefined;
+      if (given !== undefined) readConnectionString(given);
+    } catch (error) {
+      command.error(`error: option '--${name}': ${describe(explain(error))}`);
+    }
   }
   if (topicPrefix === undefined) return;
   setTopicPrefix(topicPrefix);
@@ -108,3 +110,10 @@ export function needs(...names: string[]): (command: Command) => void {
     );
   };
 }
+
+export const node = (): Option => flag('--node <name>', "the provider's node", read.name);
+
+export const thresholds = (): Option[] => [
+  flag('--degraded-after <time>', 'the lag or silence that counts as degraded', read.duration).default(5000, '5s'),
+  flag('--down-after <time>', 'and as down', read.duration).default(30_000, '30s'),
+];

@@ -2,21 +2,21 @@ import { requireCatalog } from '@walbus/catalog';
 import { WalbusError } from '@walbus/errors';
 import { identifier, withSession } from '@walbus/postgres';
 
-const OUR_SLOTS = `FROM pg_replication_slots WHERE database = current_database() AND slot_name ~ '^walbus_.+_[0-9a-f]{8}_[0-9]+$'`;
-
 /** Views, defaults, policies and the like that use something of ours, other than our own triggers and publications. */
 const DEPENDENTS = `
   SELECT string_agg(DISTINCT user_of, ', ')
   FROM pg_depend, pg_identify_object(refclassid, refobjid, 0) used, pg_describe_object(classid, objid, 0) user_of
   WHERE deptype = 'n' AND refobjid >= 16384 AND used.schema = 'walbus'
-    AND user_of !~ '(table|view|function|sequence) walbus\\.|^trigger walbus_truncate on '`;
+    AND user_of !~ '(table|view|function|sequence) walbus\\.|^(event )?trigger walbus_'`;
 
 export function uninstall({ database }: { database: string }): Promise<void> {
   return withSession(database, { name: 'walbus uninstall', settings: { search_path: '' } }, async (session) => {
     if (await session.value(`SELECT to_regnamespace('walbus') IS NULL`))
       return console.log('Schema walbus is not installed.');
     await requireCatalog(session);
-    if (await session.value(`SELECT walbus.apply_is_running() OR EXISTS (SELECT ${OUR_SLOTS} AND active)`)) {
+    if (
+      await session.value(`SELECT walbus.apply_is_running() OR EXISTS (SELECT FROM walbus.own_slots() WHERE active)`)
+    ) {
       throw new WalbusError('a decoder or an apply is running for this database', 'Stop it first.');
     }
     const dependents = await session.value<string | null>(DEPENDENTS);
@@ -27,6 +27,8 @@ export function uninstall({ database }: { database: string }): Promise<void> {
     );
 
     await session.transaction(async () => {
+      const slots = await session.value<string[]>('SELECT ARRAY(SELECT slot_name::text FROM walbus.own_slots())');
+      await session.run('SELECT walbus.unfence(); DELETE FROM walbus.followed_schema');
       const publications = await session.rows<{ name: string }>(
         `SELECT pubname AS name FROM pg_publication WHERE pubname ~ '^walbus_(changes_|inserts_|nothing$)'`,
       );
@@ -40,7 +42,7 @@ export function uninstall({ database }: { database: string }): Promise<void> {
       );
       for (const { name } of origins) await session.run('SELECT pg_replication_origin_drop($1)', [name]);
       // Last, since it cannot be rolled back.
-      await session.run(`SELECT pg_drop_replication_slot(slot_name) ${OUR_SLOTS}`);
+      await session.run('SELECT pg_drop_replication_slot(unnest($1::name[]))', [slots]);
     });
     console.log(
       "Removed schema walbus, with its slots, publications, origins and triggers. The tables and Kafka's topics are untouched.",

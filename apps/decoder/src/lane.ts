@@ -11,6 +11,7 @@ import { LaneTopics } from './lane-topics';
 import { Publisher } from './publisher';
 import { Routes } from './routes';
 import { Signals } from './signals';
+import { Standbys } from './standbys';
 import { peekBacklog, readCheckpoint, storeCheckpoint, takeSlot } from './slot';
 
 const HEARTBEAT_MS = 1000;
@@ -57,12 +58,13 @@ async function lead(context: Context, lane: Lane, attempt: Attempt): Promise<voi
   log.info(`leading lane ${lane.lane} from ${formatLsn(checkpoint.lsn)}`);
   metrics.leader.set({ lane: lane.lane }, 1);
   const assembler = new Assembler(settings.spoolDir, signals.ids, backlog?.upTo);
-  const leader = new Leader(context, lane, stream, writer, topics, publisher, routes);
+  const standbys = new Standbys(session);
+  const leader = new Leader(context, lane, stream, writer, topics, publisher, routes, standbys);
   try {
     await together(attempt.signal, [
       (signal) => leader.decode(backlog?.stream ?? stream, assembler, signal),
       (signal) => leader.confirm(session, attempt, signal, backlog?.upTo),
-      (signal) => beat(session, signal),
+      (signal) => beat(session, standbys, signal),
     ]);
   } catch (error) {
     if (backlog) context.failedBacklogs.add(lane.lane);
@@ -73,11 +75,12 @@ async function lead(context: Context, lane: Lane, attempt: Attempt): Promise<voi
   }
 }
 
-async function beat(session: Session, signal: AbortSignal): Promise<void> {
+async function beat(session: Session, standbys: Standbys, signal: AbortSignal): Promise<void> {
   const clock = new CompletenessClock();
   for (; !signal.aborted; await pause(HEARTBEAT_MS, signal)) {
     const { rows } = await session.repeat<Sample>('SELECT * FROM walbus.open_transactions()', []);
     await session.repeat('SELECT walbus.heartbeat(completeness := $1)', [clock.next(rows[0]!)]);
+    await standbys.refresh();
   }
 }
 
@@ -95,13 +98,16 @@ class Leader {
     private readonly topics: LaneTopics,
     private readonly publisher: Publisher,
     private readonly routes: Routes,
+    private readonly standbys: Standbys,
   ) {}
 
   async decode(stream: ReplicationStream, assembler: Assembler, signal: AbortSignal): Promise<void> {
-    const { writer, publisher } = this;
+    const { writer, publisher, standbys } = this;
     while (!signal.aborted) {
       const block = await stream.read(Math.min(Math.max(this.markDueIn(), 0), 250));
       for (const event of block ? assembler.read(block) : []) {
+        const lsn = typeof event === 'bigint' ? event : event.lsn;
+        if (standbys.lack(lsn)) await standbys.waitFor(lsn, signal);
         if (typeof event === 'bigint') writer.advance(event);
         else await publisher.publish(event, signal);
         if (writer.markOwed) this.mark();
@@ -122,6 +128,8 @@ class Leader {
       this.unconfirmed = undefined;
       await this.topics.flush();
       await storeCheckpoint(session, lane, checkpoint);
+      // A standby's copy of the slot must not get ahead of its copy of the checkpoint.
+      await this.standbys.waitForPresent(signal);
       this.stream.confirm(checkpoint.lsn);
 
       for (const [set, { offset }] of Object.entries(checkpoint.topics)) context.metrics.sequence.set({ set }, offset);

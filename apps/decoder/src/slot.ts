@@ -143,7 +143,7 @@ export async function takeSlot(
     };
     const replication = await connect(settings.database, options);
     try {
-      if (!state.slot) await session.run(`SELECT pg_create_logical_replication_slot($1, 'pgoutput')`, [lane.slot]);
+      if (!state.slot) await session.run('SELECT walbus.create_slot($1)', [lane.slot]);
       await skipPublished(session, lane, state);
       return await ReplicationStream.start(replication, lane.slot, pluginOptions(state));
     } catch (error) {
@@ -160,6 +160,11 @@ export async function readCheckpoint(session: Session, lane: Lane): Promise<Chec
   if (!checkpoint) {
     const catalog = Number(await session.value('SELECT catalog_version FROM walbus.installation'));
     const first = { lsn: position, catalog, topics: {} };
+    await session.run('UPDATE walbus.lane SET began_at = $3 WHERE (lane_name, epoch) = ($1, $2)', [
+      lane.lane,
+      lane.epoch,
+      formatLsn(position),
+    ]);
     await storeCheckpoint(session, lane, first);
     return first;
   }

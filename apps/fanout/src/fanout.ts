@@ -1,13 +1,13 @@
 // Republishes sets as one keyed topic for each table. The group's position moves only past what Kafka has
 // acknowledged, so a restart repeats some records, in their order, and loses none.
 import { Inject, Injectable } from '@nestjs/common';
-import { Bus, Group, latestMarks, sourceOf, startingPosition } from '@walbus/bus';
+import { Bus, Group, type Guard, latestMarks, sourceOf, startingPosition } from '@walbus/bus';
 import { dumpSets } from '@walbus/catalog';
 import { type Bookmark, type Delivery, GroupBookmark, type Whole, definer, deliveries } from '@walbus/client';
 import { WalbusError, describe } from '@walbus/errors';
 import { LaneTransport } from '@walbus/nest';
 import { GapError, otherDatabase, setTopic, topicPrefix } from '@walbus/records';
-import { type Attempt, Host, type Job, childOf, metricsOf, supervise } from '@walbus/service';
+import { type Attempt, Host, type Job, childOf, metricsOf, pause, supervise } from '@walbus/service';
 import { Counter, Gauge } from 'prom-client';
 import { Envelopes } from './envelopes';
 import { Outlet } from './outlet';
@@ -28,6 +28,7 @@ function createMetrics({ registry }: Host) {
 export class Fanout implements Job {
   private readonly metrics: ReturnType<typeof createMetrics>;
   private readonly told = new Set<string>();
+  private failing = false;
 
   constructor(
     @Inject(Host) private readonly host: Host,
@@ -40,6 +41,7 @@ export class Fanout implements Job {
   async run(signal: AbortSignal): Promise<void> {
     const { health, log } = this.host;
     const onOutcome = (error?: WalbusError): void => {
+      this.failing = !!error;
       health.set('fanout', error && describe(error));
       if (error) this.metrics.errors.inc();
     };
@@ -67,10 +69,14 @@ export class Fanout implements Job {
     try {
       await group.take(attempt.well, scope.signal);
       this.metrics.leader.set(1);
-      await this.republish(bus, bookmark, instance, { ...attempt, signal: scope.signal });
+      if (!this.failing) this.host.health.set('fanout', undefined);
+      await this.republish(bus, this.guard(group, scope.signal), bookmark, instance, {
+        ...attempt,
+        signal: scope.signal,
+      });
     } catch (error) {
       if (error instanceof GapError)
-        throw new WalbusError(error.message, 'Start anew with another --group, and --snapshot.');
+        throw new WalbusError(error.message, 'Empty the sinks, and start anew with another --group and --snapshot.');
       throw group.signal.aborted ? group.signal.reason : error;
     } finally {
       this.metrics.leader.set(0);
@@ -79,15 +85,33 @@ export class Fanout implements Job {
     }
   }
 
+  /** A refused batch waits where it is: starting over would send all before it again and again. */
+  private guard(group: Group, signal: AbortSignal): Guard {
+    const { health, log } = this.host;
+    let told = '';
+    return {
+      check: () => group.check(),
+      refused: async (error) => {
+        if (!error.transient) this.metrics.errors.inc();
+        if (told !== error.message) log.error(describe(error));
+        told = error.message;
+        health.set('topics', describe(error));
+        await pause(error.transient ? 200 : 2000, signal);
+        health.set('topics', undefined);
+      },
+    };
+  }
+
   private async republish(
     bus: Bus,
+    guard: Guard,
     bookmark: GroupBookmark,
     instance: string,
     { signal, well }: Attempt,
   ): Promise<void> {
     const { settings, metrics } = this;
     const { kafka, node, set: sets } = settings;
-    const outlet = new Outlet(bus, settings);
+    const outlet = new Outlet(bus, settings, guard);
     const envelopes = new Envelopes(settings, outlet.emit, (reason, what) => this.omit(reason, what));
     const write = async (whole: Whole): Promise<void> => {
       envelopes.begin(whole, Date.now());

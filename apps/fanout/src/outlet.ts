@@ -1,5 +1,5 @@
 // The way out to the tables' topics. One flush is in flight while the next is being filled.
-import { type Bus, type Destination, Producer } from '@walbus/bus';
+import { type Bus, type Destination, type Guard, Producer } from '@walbus/bus';
 import { WalbusError } from '@walbus/errors';
 import type { Emit } from './envelopes';
 import type { FanoutSettings } from './settings';
@@ -16,8 +16,9 @@ export class Outlet {
   constructor(
     private readonly bus: Bus,
     private readonly settings: FanoutSettings,
+    private readonly guard: Guard,
   ) {
-    this.producer = new Producer(bus);
+    this.producer = new Producer(bus, guard);
   }
 
   get full(): boolean {
@@ -42,9 +43,11 @@ export class Outlet {
   private async open(topic: string): Promise<Destination> {
     const { bus } = this;
     const { partitions, replicationFactor, retention, createTopics } = this.settings;
+    while (!createTopics && !(await bus.topics()).includes(topic))
+      await this.guard.refused(
+        new WalbusError(`topic ${topic} does not exist, or we may not see it`, 'Have it created.'),
+      );
     if (!(await bus.topics()).includes(topic)) {
-      if (!createTopics)
-        throw new WalbusError(`topic ${topic} does not exist, or we may not see it`, 'Have it created.');
       await bus.createTopics([
         { topic, partitions, replicationFactor, config: retention ? { 'retention.ms': String(retention) } : {} },
       ]);

@@ -191,7 +191,8 @@ function builtIn({ name, modifiers: [size, scale = 0] }: TypeName): Encoding | u
     case 'xml':
       return text(named('string', 'data.Xml'));
     case 'uuid':
-      return text(named('string', 'data.Uuid'));
+      // Java's name-based UUID of the usual placeholder.
+      return { ...text(named('string', 'data.Uuid')), unavailable: '"b68a35a7-17ad-35b3-af2a-ae46edb4545a"' };
     case 'tsvector':
       return text(named('string', 'data.Tsvector'));
     default:
@@ -207,7 +208,11 @@ function ofExtension(name: string): Encoding | undefined {
   if (name === 'citext') return text();
   if (name === 'ltree') return text(named('string', 'data.Ltree'));
   if (name !== 'hstore') return undefined;
-  return { ...text(named('string', 'data.Json')), encode: (given) => quoted(JSON.stringify(readHstore(given))) };
+  return {
+    ...text(named('string', 'data.Json')),
+    encode: (given) => quoted(JSON.stringify(readHstore(given))),
+    unavailable: quoted(JSON.stringify({ [UNAVAILABLE]: UNAVAILABLE })),
+  };
 }
 
 function arrayOf({ schema, encode, unavailable }: Encoding): Encoding {

@@ -42,6 +42,7 @@ export class Group {
   private memberId = '';
   private generation = -1;
   private working = false;
+  private heardAt = 0;
   private expiry: NodeJS.Timeout | undefined;
 
   constructor(
@@ -65,12 +66,19 @@ export class Group {
     for (await this.join(); !this.working; await this.beat()) onStandby();
     signal.removeEventListener('abort', giveUp);
     // A member that cannot reach the coordinator must assume that it has been replaced.
+    this.heardAt = performance.now();
     this.expiry = setTimeout(() => this.end(new GroupLost(this.id)), SESSION_MS);
     const keep = async (): Promise<void> => {
       while (this.working) await this.beat();
       throw new GroupLost(this.id);
     };
     keep().catch((error) => this.end(error));
+  }
+
+  /** After a freeze, other work may run before the timer that would tell. */
+  check(): void {
+    if (performance.now() > this.heardAt + SESSION_MS) this.end(new GroupLost(this.id));
+    this.signal.throwIfAborted();
   }
 
   async committed(): Promise<Map<string, Committed>> {
@@ -115,7 +123,9 @@ export class Group {
 
   private async beat(): Promise<void> {
     await this.rest();
+    const asked = performance.now();
     if (!(await this.ask((coordinator) => coordinator.heartbeat(this.member)))) await this.join();
+    this.heardAt = asked;
     if (!this.signal.aborted) this.expiry?.refresh();
   }
 

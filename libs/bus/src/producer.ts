@@ -1,5 +1,5 @@
-// Writes keyed records to topics with several partitions. Each partition has one batch in flight at most, and nothing
-// is retried, so records land in order or the whole flush fails.
+// Writes keyed records to topics with several partitions. Each partition has one batch in flight at most, and only one
+// that the broker has answered is sent again. So records land in order, or the whole flush fails.
 import { WalbusError, within } from '@walbus/errors';
 import { createErrorFromCode } from 'kafkajs/src/protocol/error';
 import { BatchWriter } from './batch';
@@ -29,13 +29,23 @@ export interface Destination {
   partitions: number;
 }
 
+export interface Guard {
+  /** Throws unless the topics are still ours to write. */
+  check(): void;
+  /** Resolves when it is time to try again. */
+  refused(error: WalbusError): Promise<void>;
+}
+
 export class Producer {
   /** Of what waits for `flush`, before compression. */
   bytes = 0;
   /** By topic and partition. */
   private waiting = new Map<string, (BatchWriter[] | undefined)[]>();
 
-  constructor(private readonly bus: Bus) {}
+  constructor(
+    private readonly bus: Bus,
+    private readonly guard: Guard,
+  ) {}
 
   /** Records without a key all go to the first partition, and so keep their order. */
   add({ topic, partitions }: Destination, ...record: Parameters<BatchWriter['addKeyed']>): void {
@@ -60,21 +70,28 @@ export class Producer {
         batches[round] ? [{ ...place, batch: batches[round].finish(Date.now(), true) }] : [],
       ),
     );
-    for (const round of rounds) {
-      const failed = (await this.send(round)).find(({ code }) => code !== 0);
-      if (failed?.code === MESSAGE_TOO_LARGE)
-        throw new WalbusError(
-          `a record is too large for topic ${failed.topic}`,
-          "Raise that topic's max.message.bytes.",
-        );
-      if (failed) throw within(`topic ${failed.topic}`, this.bus.link().explain(createErrorFromCode(failed.code)));
+    for (let round of rounds) {
+      for (let failed; (failed = (await this.send(round)).filter(({ code }) => code !== 0))[0];) {
+        const refused = new Set(failed.map(({ topic, partition }) => `${topic} ${partition}`));
+        round = round.filter(({ topic, partition }) => refused.has(`${topic} ${partition}`));
+        await this.guard.refused(this.explain(failed[0]));
+        // The leader may have changed.
+        this.bus.link().close();
+      }
     }
+  }
+
+  private explain({ topic, code }: Landed): WalbusError {
+    if (code === MESSAGE_TOO_LARGE)
+      return new WalbusError(`a record is too large for topic ${topic}`, "Raise that topic's max.message.bytes.");
+    return within(`topic ${topic}`, this.bus.link().explain(createErrorFromCode(code)));
   }
 
   private send(batches: Addressed[]): Promise<Landed[]> {
     return this.bus.link().use(async (cluster) => {
       await cluster.addMultipleTargetTopics(batches.map(({ topic }) => topic));
       const leaders = batches.map(({ topic, partition }) => leaderOf(cluster, topic, partition));
+      this.guard.check();
       const sent = [...new Set(leaders)].map((leader) =>
         sendTo(cluster, leader, produceRequest(batches.filter((_, i) => leaders[i] === leader))),
       );

@@ -35,6 +35,7 @@ export interface Addressed {
 
 export interface Landed {
   topic: string;
+  partition: number;
   code: number;
   offset: Offset;
 }
@@ -59,6 +60,7 @@ export function produceRequest(batches: Addressed[]): Request<Landed[]> {
         for (let left = payload.readInt32BE((at += 4) - 4); left > 0; left--, at += 30)
           landed.push({
             topic,
+            partition: payload.readInt32BE(at),
             code: payload.readInt16BE(at + 4),
             offset: Number(payload.readBigInt64BE(at + 6)) as Offset,
           });

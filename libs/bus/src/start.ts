@@ -1,6 +1,7 @@
 // Where a reader without a stored position begins.
 import { WalbusError } from '@walbus/errors';
 import {
+  GapError,
   type LaneRecord,
   type Lsn,
   type MarkRecord,
@@ -23,7 +24,10 @@ import { firstRecord, isAny, isMark, lastRecord, positionAt, positionAtLsn, reac
 const CLOCK_MARGIN_MS = 60_000;
 
 /** With a time, the position is early enough: the reader passes over what committed before it. */
-export type Start = { at: 'start' | 'now' } | { at: 'sequence'; offset: Offset } | { at: 'time'; time: string };
+export type Start =
+  | { at: 'start' | 'now' }
+  | { at: 'sequence'; offset: Offset }
+  | { at: 'time'; time: string; /** Refuse if some since may be gone. */ complete?: boolean };
 
 const beginsWell = (record: LaneRecord): record is LaneRecord => record.kind !== 'transaction' || record.part === 0;
 
@@ -84,7 +88,12 @@ export async function startingPosition(bus: Bus, node: string, sets: string[], s
       const from =
         start.at === 'time' ? await bus.offsetAt(topic, new Date(Date.parse(start.time) - CLOCK_MARGIN_MS)) : oldest;
       const current = (record: LaneRecord): record is LaneRecord => record.epoch === epoch && beginsWell(record);
-      return (await firstRecord(bus, topic, [from ?? end, end], current)) ?? marks[i]!;
+      const first = (await firstRecord(bus, topic, [from ?? end, end], current)) ?? marks[i]!;
+      if (start.at !== 'time' || !start.complete) return first;
+      const reset = ((await firstRecord(bus, topic, [from ?? end, end], isAny))?.epoch ?? epoch) < epoch;
+      if (reset || (from === oldest && first.prev))
+        throw new GapError(topic, `it does not reach back to ${start.time}`);
+      return first;
     }),
   );
   // A transaction that one topic no longer has would come torn.

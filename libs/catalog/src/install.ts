@@ -4,6 +4,12 @@ import { type Session, literal } from '@walbus/postgres';
 import access from './functions/access.sql';
 import checks from './functions/checks.sql';
 import ddl from './functions/ddl.sql';
+import cutover from './functions/cutover.sql';
+import ddlState from './functions/ddl-state.sql';
+import ddlSteps from './functions/ddl-steps.sql';
+import follow from './functions/follow.sql';
+import holds from './functions/holds.sql';
+import mapping from './functions/mapping.sql';
 import lanes from './functions/lanes.sql';
 import members from './functions/members.sql';
 import nodes from './functions/nodes.sql';
@@ -27,6 +33,12 @@ const FUNCTIONS = [
   sets,
   sequences,
   ddl,
+  ddlState,
+  ddlSteps,
+  follow,
+  mapping,
+  holds,
+  cutover,
   subscriptions,
   status,
   watermarks,
@@ -35,7 +47,7 @@ const FUNCTIONS = [
 
 /** The first key of all our advisory locks: "walb". */
 export const LOCK_CLASS = 2002873442;
-export const LOCKS = { apply: 1, worker: 2, install: 3, origin: 5 };
+export const LOCKS = { apply: 1, worker: 2, install: 3, origin: 5, hold: 6, cutover: 7 };
 
 async function installedVersion(session: Session): Promise<number> {
   const installed = await session.value<boolean>(`SELECT to_regclass('walbus.migration') IS NOT NULL`);
@@ -71,14 +83,14 @@ export function installScript(release: string, node?: string): string {
     );
   });
   return [
-    `SELECT pg_advisory_xact_lock(${LOCK_CLASS}, ${LOCKS.install});\nSET check_function_bodies = off;`,
+    `SELECT pg_advisory_xact_lock(${LOCK_CLASS}, ${LOCKS.install});\nSET check_function_bodies = off;\nSET walbus.following = on;`,
     ...migrations,
     block(
       `IF (SELECT max(version) FROM walbus.migration) > ${MIGRATIONS.length} THEN RAISE 'schema walbus is newer than this script'; END IF;`,
     ),
     `CREATE OR REPLACE FUNCTION walbus.walbus_version() RETURNS text LANGUAGE sql STABLE AS ${literal(`SELECT ${literal(release)}`)};`,
     ...FUNCTIONS,
-    'RESET check_function_bodies;',
+    'RESET check_function_bodies;\nRESET walbus.following;',
     ...(node === undefined ? [] : [`SELECT walbus.create_node(${literal(node)}, '');`]),
   ].join('\n\n');
 }

@@ -58,7 +58,10 @@ export function subscribedTables(provider: Session, sets: string[]): Promise<Sou
 export const STORAGE = `FROM pg_class WHERE relkind = 'r' AND oid IN (SELECT $1::oid UNION SELECT relid FROM pg_partition_tree($1::oid))`;
 
 /** Locks a table in a snapshot's session, and gives what to select from. A rewritten one would seem empty. */
-export async function openTable(session: Session, table: SourceTable): Promise<string> {
+export async function openTable(
+  session: Session,
+  table: TableName & Pick<SourceTable, 'id' | 'partitioned'>,
+): Promise<string> {
   const from = `${table.partitioned ? '' : 'ONLY '}${qualified(table)}`;
   await session.run(`LOCK TABLE ${from} IN ACCESS SHARE MODE`);
   const rewritten = `SELECT ${literal(qualified(table))}::regclass <> $1::oid OR EXISTS (SELECT ${STORAGE} AND relfilenode <> pg_relation_filenode(oid))`;

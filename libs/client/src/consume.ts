@@ -1,8 +1,16 @@
 import { setMaxListeners } from 'node:events';
 import { type Brokers, Bus, Group, GroupLost, type Start, latestMarks, startingPosition } from '@walbus/bus';
 import { SNAPSHOT_FILE, Source, type State, placeOf, readSlices } from '@walbus/diffs';
-import { WalbusError, describe } from '@walbus/errors';
-import { type Offset, type Position, formatLsn, microsecondTime, parseLsn, setTopic } from '@walbus/records';
+import { WalbusError, describe, explain } from '@walbus/errors';
+import {
+  type Offset,
+  type Position,
+  catalogTopic,
+  formatLsn,
+  microsecondTime,
+  parseLsn,
+  setTopic,
+} from '@walbus/records';
 import { GroupBookmark, type Stream, formatPosition, readPosition } from './bookmark';
 import { definer } from './definitions';
 import { type Delivery, type Whole, deliveries } from './deliveries';
@@ -10,28 +18,44 @@ import { type Settings, settle } from './options';
 import type { Change, Consume, Options, Transaction } from './types';
 import { convert } from './values';
 
+const NEVER = new AbortController().signal;
+
 /** Whole transactions in commit order, for ever. A gap, or a record that it cannot read, is thrown. */
 export const consume = async function* (options: Options): AsyncGenerator<Transaction<unknown>, void> {
   try {
     const settings = settle(options);
     const { brokers, node, sets, onTrouble = (error) => process.emitWarning(error) } = settings;
     const bus = new Bus(brokers, options.signal);
-    const { instance } = (await latestMarks(bus, node, sets).finally(bus.close))[0]!;
-    // Only now, so that a wrong address or password is not tried for ever.
-    brokers.persist = persisting(onTrouble);
-    for (let { position } = settings; ; position = undefined) {
+    const { instance } = (
+      await latestMarks(bus, node, sets)
+        .then(async (marks) => (await bus.range(catalogTopic(node)), marks))
+        .finally(bus.close)
+    )[0]!;
+    const onReady = (): void => {
+      // Only now, so that a wrong address, password or right is not tried for ever.
+      brokers.persist ??= persisting(onTrouble);
+      settings.onReady?.();
+    };
+    for (;;) {
       try {
-        return yield* read({ ...settings, position }, { node, instance, sets });
+        return yield* read({ ...settings, onReady, onTrouble }, { node, instance, sets });
       } catch (error) {
         if (!(error instanceof GroupLost) || options.signal?.aborted) throw error;
-        // The caller's own position has moved on with whoever took over, and only the caller can read it again.
-        if (position) throw new WalbusError(error.message, 'Start again from your stored position.');
+        if (isFixed(settings.position)) throw outdated();
       }
     }
   } catch (error) {
     if (!options.signal?.aborted) throw forCaller(error);
   }
 } as Consume;
+
+const isFixed = (position: Options['position']): boolean => position !== undefined && typeof position !== 'function';
+
+const outdated = (): WalbusError =>
+  new WalbusError(
+    'another member of the group has worked since this position was read',
+    'Start again from your stored position, or give a function that reads it.',
+  );
 
 const forCaller = (error: unknown): unknown =>
   error instanceof WalbusError ? new Error(describe(error), { cause: error }) : error;
@@ -79,7 +103,7 @@ async function* read(settings: Settings, stream: Stream): AsyncGenerator<Transac
   group?.signal.addEventListener('abort', interrupt, { signal });
   function* lend(delivery: Delivery): Generator<Transaction<unknown>> {
     lent = true;
-    yield transactionOf(settings, stream, delivery.whole!, delivery, bookmark);
+    yield transactionOf(settings, stream, delivery.whole!, delivery, bookmark, group?.signal ?? NEVER);
     lent = false;
     bookmark?.reach(delivery.position);
     settings.signal?.throwIfAborted();
@@ -88,11 +112,16 @@ async function* read(settings: Settings, stream: Stream): AsyncGenerator<Transac
 
   try {
     await group?.take(onReady, signal);
+    if (ready && isFixed(settings.position)) throw outdated();
     const bus = new Bus(brokers, signal);
-    if (archive) placeIn(new Source(archive, signal), await new Source(archive, signal).latest(), stream);
-    let position: Position | undefined = settings.position
-      ? await readPosition(bus, stream, settings.position)
-      : await bookmark?.read(bus);
+    if (archive) {
+      // It may be down for as long as Kafka has all that is needed.
+      const source = new Source(archive, signal);
+      const state = await source.latest().catch((error) => settings.onTrouble!(forCaller(explain(error)) as Error));
+      if (state) placeIn(source, state, stream);
+    }
+    const stored = typeof settings.position === 'function' ? await settings.position() : settings.position;
+    let position: Position | undefined = stored ? await readPosition(bus, stream, stored) : await bookmark?.read(bus);
     let notBefore = '';
     if (!position && from === 'snapshot') {
       const snapshot = await snapshotOf(new Source(archive!, signal), stream);
@@ -131,7 +160,7 @@ function startOf(from: 'start' | 'now' | number | Date): Start {
   if (typeof from === 'string') return { at: from };
   return typeof from === 'number'
     ? { at: 'sequence', offset: from as Offset }
-    : { at: 'time', time: microsecondTime(from) };
+    : { at: 'time', time: microsecondTime(from), complete: true };
 }
 
 function placeIn(source: Source, state: State, { node, instance, sets }: Stream): Position {
@@ -174,6 +203,7 @@ function transactionOf(
   whole: Whole,
   { position, watermarks }: Delivery,
   bookmark: GroupBookmark | undefined,
+  signal: AbortSignal,
 ): Transaction<unknown> {
   const { node, origin, xid, time } = whole.transaction;
   const sequences = Object.fromEntries(whole.sequences.map(({ set, offset }) => [set, offset]));
@@ -185,6 +215,7 @@ function transactionOf(
     time,
     sequences,
     watermarks,
+    signal,
     lsn: formatLsn(whole.lsn),
     sequence: leading === undefined ? undefined : sequences[leading],
     snapshot: leading === undefined,

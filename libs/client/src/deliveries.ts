@@ -82,6 +82,7 @@ class Reading {
     let { position, watermarks } = progress;
     const source = open(position);
     let held: Change[][] = [];
+    let skimmed: Lsn | undefined;
     try {
       for (let steps; (steps = await source.next());) {
         const run: Delivery[] = [];
@@ -91,10 +92,15 @@ class Reading {
           if (step.kind === 'slice') {
             if (step.first) held = [];
             if (held.length <= HELD_SLICES) held.push(step.changes);
-            else source.skim?.(step.lsn);
+            else source.skim?.((skimmed = step.lsn));
             if (!step.sequences) continue;
             if (step.transaction.catalog !== this.catalog.version) await this.load(step.transaction.catalog);
-            whole = this.whole(step, held, open, position);
+            whole = this.whole(
+              step,
+              held.length > HELD_SLICES || step.lsn === skimmed ? undefined : held,
+              open,
+              position,
+            );
           }
           progress.add(step);
           position = progress.position;
@@ -117,9 +123,14 @@ class Reading {
     };
   }
 
-  private whole({ transaction, lsn, sequences }: Slice, held: Change[][], open: Opener, before: Position): Whole {
+  private whole(
+    { transaction, lsn, sequences }: Slice,
+    held: Change[][] | undefined,
+    open: Opener,
+    before: Position,
+  ): Whole {
     const { database, tables } = this.catalog;
-    const small = held.length <= HELD_SLICES ? held.map(definer(tables)) : undefined;
+    const small = held?.map(definer(tables));
     return {
       transaction,
       lsn,

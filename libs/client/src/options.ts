@@ -28,7 +28,7 @@ const Checked = z.strictObject({
     )
     .default('now'),
   group: z.string().min(1).optional(),
-  position: z.string().nullish(),
+  position: z.union([z.string(), z.instanceof(Function)]).nullish(),
   archive: z.string().optional(),
   values: z.enum(['text', 'js']).optional(),
   kafkaConfig: z.union([z.string(), z.record(z.string(), z.string())]).default({}),

@@ -23,10 +23,21 @@ export const readArray = <T>(text: string, item: (text: string) => T): Nested<T>
 
 export const readBytes = (text: string): Buffer => Buffer.from(text.slice(2), 'hex');
 
+/** Token by token: a pattern for a whole quoted string would overflow the stack on a long one. */
+export function outsideQuotes(text: string, pattern: RegExp, replace: (found: string) => string): string {
+  let quoted = false;
+  return text.replace(new RegExp(`\\\\.|"|${pattern.source}`, 'gs'), (token) => {
+    if (token === '"') quoted = !quoted;
+    return quoted || token === '"' ? token : replace(token);
+  });
+}
+
 export function readHstore(text: string): Record<string, string | null> {
-  const plain = (quoted: string): string => quoted.replace(/\\(.)/gs, '$1');
-  const pairs = [...text.matchAll(/"((?:[^"\\]|\\.)*)"=>(?:NULL|"((?:[^"\\]|\\.)*)")/gs)];
-  return Object.fromEntries(pairs.map(([, key, value]) => [plain(key!), value === undefined ? null : plain(value)]));
+  const json = outsideQuotes(text, /=>|NULL/, (token) => (token === '=>' ? ':' : 'null'));
+  return JSON.parse(`{${json.replace(/\p{Cc}/gu, (control) => JSON.stringify(control).slice(1, -1))}}`) as Record<
+    string,
+    string | null
+  >;
 }
 
 /** Since 1970, of a finite date or timestamp. */

@@ -90,6 +90,8 @@ export interface Transaction<V = TextValue> extends Progress, AsyncIterable<Chan
   sequence: number | undefined;
   /** It holds the existing rows: for each table a truncate, then inserts. */
   snapshot: boolean;
+  /** Aborted if another member of the group has taken over. Stop working on it then, and ask for the next. */
+  signal: AbortSignal;
   /** Stores its position in the group now. Otherwise that happens soon after you ask for the next one. */
   commit(): Promise<void>;
 }
@@ -104,8 +106,8 @@ export interface Options {
   from?: 'start' | 'now' | 'snapshot' | number | Date;
   /** A consumer group that keeps the position. One member at a time reads; the others stand by. */
   group?: string;
-  /** One that you have stored. It wins over the group's. */
-  position?: string | null;
+  /** One that you have stored. It wins over the group's. With a group, give a function: it is called when the work becomes yours. */
+  position?: string | null | (() => Promise<string | null | undefined>);
   /** An archiver's URL, for `from: 'snapshot'` and for what Kafka no longer has. */
   archive?: string;
   /** With `js`, values become JavaScript's own wherever that loses nothing. */

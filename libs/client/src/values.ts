@@ -1,20 +1,17 @@
 // Values as JavaScript's own. A type for which that could lose anything stays text.
-import { microsecondsOf, readArray, readBytes, readHstore, typeNameOf } from './text-forms';
+import { microsecondsOf, outsideQuotes, readArray, readBytes, readHstore, typeNameOf } from './text-forms';
 import { Timestamp } from './timestamp';
 import type { Change, Column, RowChange, TextValue } from './types';
 
 type Reader = (text: string) => unknown;
 
-const JSON_TOKEN = /"[^"\\]*(?:\\.[^"\\]*)*"|-?\d[\d.eE+-]*/g;
 const digitsOf = (number: string): string => number.replace(/e.*|[-.]/gi, '').replace(/^0+|0+$/g, '');
+const isExact = (number: string): boolean =>
+  /^-?\d+$/.test(number) ? Number.isSafeInteger(+number) : digitsOf(String(+number)) === digitsOf(number);
 
 /** A number that JavaScript would round becomes a string. */
 export const readJson: Reader = (text) =>
-  JSON.parse(
-    text.replace(JSON_TOKEN, (token) =>
-      token[0] === '"' || digitsOf(String(+token)) === digitsOf(token) ? token : `"${token}"`,
-    ),
-  );
+  JSON.parse(outsideQuotes(text, /-?\d[\d.eE+-]*/, (number) => (isExact(number) ? number : `"${number}"`))) as unknown;
 
 const READERS = new Map<string, Reader>([
   ['boolean', (text) => text === 't'],

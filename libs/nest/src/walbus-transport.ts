@@ -52,6 +52,7 @@ export class WalbusTransport extends LaneTransport {
         const pattern =
           change.op === 'event' ? eventPattern(change.type) : 'table' in change && `${change.schema}.${change.table}`;
         if (pattern && !(await this.insist(pattern, change, transaction, retry))) return;
+        if (transaction.signal.aborted) break;
       }
       if (!(await this.insist(TRANSACTIONS, transaction, transaction, retry))) return;
     }
@@ -67,13 +68,15 @@ export class WalbusTransport extends LaneTransport {
     const { signal } = this.stop;
     if (!this.getHandlerByPattern(pattern)) return true;
     for (let waitMs = firstMs; !signal.aborted; waitMs = Math.min(waitMs * 2, maxMs)) {
+      // Whoever has taken over does it again.
+      if (transaction.signal.aborted) return true;
       try {
         await this.deliver(pattern, payload, transaction);
         return true;
-      } catch {
-        // Nest has logged the error itself.
+      } catch (error) {
+        const cause = (error as Partial<Error> | undefined)?.message ?? String(error);
         this.logger.warn(
-          `The handler of ${pattern} failed in transaction ${transaction.sequence ?? 'snapshot'}. Trying again in ${waitMs} ms.`,
+          `The handler of ${pattern} failed in transaction ${transaction.sequence ?? 'snapshot'} (${cause}). Trying again in ${waitMs} ms.`,
         );
         await sleep(waitMs, undefined, { signal }).catch(() => undefined);
       }

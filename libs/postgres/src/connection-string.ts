@@ -30,12 +30,32 @@ export const fromFile = (path: string): string => `\0${path}`;
 
 const SSL_VARIABLES = { sslmode: 'PGSSLMODE', sslrootcert: 'PGSSLROOTCERT', sslcert: 'PGSSLCERT', sslkey: 'PGSSLKEY' };
 
-export type Connection = ClientConfig & { sslmode: string };
+export type Connection = ClientConfig & {
+  sslmode: string;
+  /** If it names several servers. The first that is not a standby is meant. */
+  servers?: { host: string; port: number | undefined }[];
+};
+
+/** The URL's own syntax has room for one server only. */
+function moveServersToQuery(url: string): string {
+  const [, head, list, tail] = /^([^/]+\/\/(?:[^/?]*@)?)([^/?@]*,[^/?@]*)(.*)$/s.exec(url) ?? [];
+  if (!list) return url;
+  const servers = list.split(',').map((server) => /^\[?(.*?)\]?(?::(\d+))?$/.exec(server.trim())!);
+  const query = `?host=${String(servers.map(([, host]) => host))}&port=${String(servers.map(([, , port]) => port))}&`;
+  return `${head}${tail!.startsWith('/') ? '' : '/'}${tail!.replace(/\?|$/, () => query)}`;
+}
+
+function serversOf(hosts: string, ports: string): Connection['servers'] {
+  const [names, numbers] = [hosts.split(','), ports.split(',')];
+  if (![1, names.length].includes(numbers.length) || !/^[\d,\s]*$/.test(ports))
+    throw new Error('the ports do not fit the hosts');
+  return names.map((host, i) => ({ host: host.trim(), port: Number(numbers[i] ?? numbers[0]) || undefined }));
+}
 
 /** Reads a URL or `key=value` pairs as libpq does, and any files that they name. */
 export function readConnectionString(given: string): Connection {
   const text = (given.startsWith('\0') ? readFileSync(given.slice(1), 'utf8') : given).trim();
-  const url = /^postgres(ql)?:\/\//.test(text) ? text : pairsToUrl(text);
+  const url = /^postgres(ql)?:\/\//.test(text) ? moveServersToQuery(text) : pairsToUrl(text);
   // A parameter that comes later wins.
   const defaults = new URLSearchParams({ sslmode: 'prefer' });
   for (const [name, variable] of Object.entries(SSL_VARIABLES))
@@ -45,7 +65,9 @@ export function readConnectionString(given: string): Connection {
       url.replace(/\?|$/, () => `?${defaults.toString()}&`),
       { useLibpqCompat: true },
     );
-    const config = toClientConfig(options) as Connection;
+    const servers = options.host?.includes(',') ? serversOf(options.host, options.port ?? '') : undefined;
+    const config = toClientConfig(servers ? { ...options, host: null, port: null } : options) as Connection;
+    if (servers) config.servers = servers;
     if (typeof dbname === 'string') config.database = dbname;
     if (typeof hostaddr === 'string') config.host = hostaddr;
     if (config.sslmode === 'allow') config.ssl = { ...(config.ssl as object), rejectUnauthorized: false };
@@ -76,9 +98,15 @@ async function passwordFor(connection: object, file: string): Promise<string> {
 export async function forClientProgram(given: string): Promise<{ dbname: string; env: NodeJS.ProcessEnv }> {
   const config = readConnectionString(given);
   // The driver knows the defaults.
-  const { host, port, user, database } = new Client(config);
+  const { host, port, user, database } = new Client({ ...config, ...config.servers?.[0] });
   const others = Object.entries(config).filter(([key]) => /^(ssl\w+|options)$/.test(key));
-  const pairs = [...Object.entries({ host, port, user, dbname: database }), ...others]
+  const { servers } = config;
+  const several = servers && {
+    host: servers.map((each) => each.host),
+    port: servers.map((each) => each.port ?? port),
+    target_session_attrs: 'primary',
+  };
+  const pairs = [...Object.entries({ host, port, user, dbname: database, ...several }), ...others]
     .filter(([, value]) => value)
     .map(([name, value]) => `${name}='${String(value).replace(/['\\]/g, '\\$&')}'`);
   // The program would refuse a password file that others can read, as a mounted secret is.

@@ -1,6 +1,6 @@
 import type { Socket } from 'node:net';
 import type { Readable, Writable } from 'node:stream';
-import { within } from '@walbus/errors';
+import { WalbusError, explain, within } from '@walbus/errors';
 import { Client, type QueryResult, type QueryResultRow } from 'pg';
 import { from as copyFrom, to as copyTo } from 'pg-copy-streams';
 import { type Connection, readConnectionString } from './connection-string';
@@ -43,6 +43,8 @@ export interface SessionOptions {
   /** On top of the fixed ones. Those that the server does not know are left out. */
   settings?: Record<string, string>;
   replication?: boolean;
+  /** With no settings at all, for a pooler's console. */
+  bare?: boolean;
   /** Ends the session, whatever it is doing. */
   signal?: AbortSignal;
 }
@@ -124,7 +126,26 @@ export class Session {
 }
 
 export async function connect(connectionString: string, options: SessionOptions): Promise<Session> {
-  const connection = readConnectionString(connectionString);
+  const { servers, ...connection } = readConnectionString(connectionString);
+  if (!servers) return negotiate(connection, options);
+  const failures: string[] = [];
+  for (const server of servers) {
+    try {
+      const session = await negotiate({ ...connection, ...server }, options);
+      if (!(await session.value('SELECT pg_catalog.pg_is_in_recovery()'))) return session;
+      session.close();
+      failures.push(`${server.host}:${server.port ?? 5432} is a standby`);
+    } catch (error) {
+      failures.push(explain(error).message);
+    }
+  }
+  throw new WalbusError(
+    `none of the servers is a primary that answers: ${failures.join('; ')}`,
+    'Start the primary, or promote a standby.',
+  );
+}
+
+function negotiate(connection: Connection, options: SessionOptions): Promise<Session> {
   return open(connection, options).catch((error: Error) => {
     // In these modes libpq goes without TLS if it must. The driver does not.
     const optional = ['prefer', 'allow'].includes(connection.sslmode);
@@ -151,6 +172,7 @@ async function open(connection: Connection, options: SessionOptions): Promise<Se
   client.on('end', () => signal?.removeEventListener('abort', cut));
   try {
     await client.connect();
+    if (options.bare) return session;
     const wanted = Object.entries({ ...FIXED_SETTINGS, ...settings }).map(
       (pair) => `(${pair.map(literal).join(', ')})`,
     );

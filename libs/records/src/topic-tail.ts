@@ -56,7 +56,7 @@ export class TopicTail {
 }
 
 export const RESET_LANE =
-  'Call walbus.reset_lane() on the provider, then walbus.alter_subscription_resynchronize() on each subscriber.';
+  'Run "walbus lane reset", or call walbus.reset_lane(), on the provider. Its subscribers then mend themselves.';
 
 export function restoredProvider(evidence: string): WalbusError {
   return new WalbusError(

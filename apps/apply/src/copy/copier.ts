@@ -113,10 +113,7 @@ async function catchUp(context: Context, session: Session, lane: string, signal:
       [id, lane],
     );
     // The main reader starts over from here, with these tables.
-    await session.run(
-      `UPDATE walbus.reader_progress SET revision = revision + 1, origin = NULL WHERE sub_id = $1 AND lane_name = $2 AND reader = 'main'`,
-      [id, lane],
-    );
+    await session.run('SELECT walbus.supersede_readers($1, $2)', [id, lane]);
   });
   context.restartReaders(lane);
 }

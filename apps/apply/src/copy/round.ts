@@ -1,16 +1,15 @@
 // Copies every table that waits for it, from one snapshot. The first round also gives the subscription its positions.
-import { Bus, positionAt } from '@walbus/bus';
 import { type Snapshot, type SourceTable, subscribedTables, takeSnapshot } from '@walbus/catalog';
-import { Source } from '@walbus/diffs';
 import { WalbusError, explain } from '@walbus/errors';
 import type { Session } from '@walbus/postgres';
 import { type Lsn, type Position, type TableName, formatLsn, tableKey, tableLabel } from '@walbus/records';
 import { type Attempt, pause } from '@walbus/service';
-import { archiveEnd, loadSnapshot, notArchived } from '../archive';
+import { loadSnapshot } from '../archive';
 import { type Context, Superseded } from '../context';
-import { describeSets, latestMark, notDecoding } from '../prepare';
+import { notDecoding } from '../prepare';
 import { Tables } from '../write/tables';
 import { replicaSession } from '../write/target';
+import { firstPositions } from './first-positions';
 import { createStructure, dumpStructure } from './structure';
 import { type TableCopy, copyRows } from './table-copy';
 
@@ -31,7 +30,7 @@ export async function copyRound(context: Context, session: Session, first: boole
   }
   const { session: provider, node, instance } = await context.toProvider(signal);
   if (first) {
-    const positions = await markPositions(context, provider, node, instance, signal);
+    const positions = await firstPositions(context, provider, node, instance, signal);
     return firstRound(context, session, provider, positions, attempt);
   }
 
@@ -67,33 +66,6 @@ export async function copyRound(context: Context, session: Session, first: boole
   if (failure) throw failure;
 }
 
-/** Read before the snapshot is taken, so that the topics have all that it lacks. */
-async function markPositions(
-  context: Context,
-  provider: Session,
-  node: string,
-  instance: string,
-  signal: AbortSignal,
-): Promise<Map<string, Position>> {
-  if (!context.hasKafka) {
-    const { lane, position } = await archiveEnd(context, new Source(context.subscription.archiveUrl!, signal));
-    const lacking = context.subscription.sets.filter((set) => !Object.hasOwn(position.topics, set));
-    if (lacking.length > 0) throw notArchived(lacking);
-    return new Map([[lane, position]]);
-  }
-  const bus = new Bus(context.brokers, signal);
-  const positions = new Map<string, Position>();
-  for (const set of await describeSets(provider, context.subscription.sets)) {
-    const mark = await latestMark(bus, node, instance, set, signal);
-    positions.set(set.lane, {
-      epoch: set.epoch,
-      lsn: mark.lsn,
-      topics: { ...positions.get(set.lane)?.topics, [set.set]: positionAt(mark) },
-    });
-  }
-  return positions;
-}
-
 async function firstRound(
   context: Context,
   session: Session,
@@ -101,13 +73,15 @@ async function firstRound(
   positions: Map<string, Position>,
   { signal }: Attempt,
 ): Promise<void> {
-  const { id, revision, sets, dsn, structure } = context.subscription;
+  const { id, revision, sets, dsn, structure, startLsn } = context.subscription;
   const withData = await session.value<boolean>(
     'SELECT sub_copy_request IS NOT NULL FROM walbus.subscription WHERE sub_id = $1',
     [id],
   );
   const snapshot = withData || structure ? await takeSnapshot(dsn, signal) : undefined;
-  const lsn = snapshot ? formatLsn(snapshot.lsn) : await provider.value<string>('SELECT pg_current_wal_lsn()');
+  const lsn = snapshot
+    ? formatLsn(snapshot.lsn)
+    : (startLsn ?? (await provider.value<string>('SELECT pg_current_wal_lsn()')));
   const listed = snapshot ? await subscribedTables(snapshot.session, sets) : [];
 
   const writer = await replicaSession(context, signal);
@@ -143,7 +117,7 @@ async function queueRequested(
   );
   if (!request) return false;
   await session.run(
-    `SELECT walbus.queue_copy($1, schema, "table", $3 LIKE 'replace%') FROM json_to_recordset($2) AS listed (schema name, "table" name)
+    `SELECT walbus.queue_copy($1, schema, "table", $3 ~ '^(replace|mend)', $3 = 'mend all') FROM json_to_recordset($2) AS listed (schema name, "table" name)
      WHERE $3 <> 'sequences' AND NOT EXISTS (SELECT FROM walbus.table_sync WHERE (sub_id, nspname, relname) = ($1, schema, "table"))`,
     [id, JSON.stringify(listed), request],
   );
@@ -176,9 +150,9 @@ async function dropUnpublished(
     const renamed = listed.find((each) => String(each.id) === former);
     if (!renamed) context.log.warn(`table ${tableLabel(table)} is not copied: it is in none of the subscribed sets`);
     await session.run(
-      `WITH gone AS (DELETE FROM walbus.table_sync WHERE (sub_id, nspname, relname) = ($1, $2, $3) RETURNING replace),
+      `WITH gone AS (DELETE FROM walbus.table_sync WHERE (sub_id, nspname, relname) = ($1, $2, $3) RETURNING replace, mend),
             readers AS (UPDATE walbus.reader_progress SET revision = revision + 1, origin = NULL WHERE sub_id = $1)
-       SELECT walbus.queue_copy($1, $4, $5, replace) FROM gone WHERE $4::name IS NOT NULL`,
+       SELECT walbus.queue_copy($1, $4, $5, replace, mend) FROM gone WHERE $4::name IS NOT NULL`,
       [id, table.schema, table.table, renamed?.schema, renamed?.table],
     );
     context.restartReaders();
@@ -193,12 +167,13 @@ async function screen(
 ): Promise<{ ready: SourceTable[]; failure?: WalbusError }> {
   const waiting = new Set((await waitingTables(session, subscription.id)).map(tableKey));
   const wanted = listed.filter((table) => waiting.has(tableKey(table)));
-  const tables = new Tables(session);
+  const tables = new Tables(session, subscription);
   await tables.refresh(wanted);
   let failure: WalbusError | undefined;
   const ready = wanted.filter((table) => {
     try {
-      return (subscription.structure && !tables.find(table)) || tables.get(table).writable(table.columns);
+      const created = subscription.structure && !tables.find(table) && !tables.isMapped(table);
+      return created || tables.transformOf(table) || tables.get(table).writable(table.columns);
     } catch (error) {
       failure ??= explain(error);
       return false;
@@ -209,7 +184,7 @@ async function screen(
 
 /** Takes the tables from the main readers, and notes where those stand: the second readers begin there. */
 async function claim(id: number, session: Session, tables: SourceTable[], lsn: Lsn | null): Promise<void> {
-  await session.run(`UPDATE walbus.reader_progress SET revision = revision + 1, origin = NULL WHERE sub_id = $1`, [id]);
+  await session.run('SELECT walbus.supersede_readers($1)', [id]);
   await session.run(`UPDATE walbus.table_sync SET status = 'i' WHERE sub_id = $1 AND status = 'd'`, [id]);
   await session.run(
     `UPDATE walbus.table_sync SET status = 'd', token = token + 1, lane_name = lane, lsn = $3, rows_copied = 0
@@ -270,7 +245,7 @@ async function copyClaimed(
   signal: AbortSignal,
 ): Promise<void> {
   const claims = await session.rows<TableName & Omit<TableCopy, keyof SourceTable>>(
-    `SELECT nspname AS schema, relname AS table, token, replace, piece_xids AS "pieceXids" FROM walbus.table_sync
+    `SELECT nspname AS schema, relname AS table, token, replace, mend, piece_xids AS "pieceXids" FROM walbus.table_sync
      WHERE sub_id = $1 AND status = 'd' AND lsn = $2`,
     [context.subscription.id, formatLsn(snapshot.lsn)],
   );

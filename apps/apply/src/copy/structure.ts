@@ -8,7 +8,7 @@ import { promisify } from 'node:util';
 import type { Snapshot } from '@walbus/catalog';
 import { WalbusError, sqlState, within } from '@walbus/errors';
 import { type Session, forClientProgram, qualified } from '@walbus/postgres';
-import type { TableName } from '@walbus/records';
+import { type TableName, tableKey } from '@walbus/records';
 import type { Context } from '../context';
 import { replicaSession } from '../write/target';
 import NEEDED_OBJECTS from './needed-objects.sql';
@@ -70,7 +70,8 @@ export async function dumpStructure(
      WHERE set_name = ANY ($1) AND relname IS NOT NULL`,
     [subscription.sets],
   );
-  const relations = [...tables, ...sequences];
+  const mapped = new Set(subscription.mappings.map(({ source }) => tableKey(source)));
+  const relations = [...tables.filter((table) => !mapped.has(tableKey(table))), ...sequences];
   const lacking = await subscriber.value<number[]>(
     'SELECT ARRAY(SELECT id FROM unnest($1::oid[], $2::text[]) AS given (id, name) WHERE to_regclass(name) IS NULL)',
     [relations.map(({ id }) => id), relations.map(qualified)],

@@ -1,29 +1,33 @@
 // COPY from a provider's snapshot into the subscriber. A table's rows and its new state commit together. Only an
 // empty table is filled in pieces, and each piece leaves its transaction id, so that a new attempt can take it back.
-import { pipeline } from 'node:stream/promises';
 import { STORAGE, type Snapshot, type SourceTable, joinSnapshot, openTable } from '@walbus/catalog';
 import { type WalbusError, explain, within } from '@walbus/errors';
-import { type Session, identifier, identifiers, literal } from '@walbus/postgres';
-import { formatLsn, tableLabel } from '@walbus/records';
+import { type Session, identifiers, literal } from '@walbus/postgres';
+import { tableLabel } from '@walbus/records';
 import { childOf, pause, together } from '@walbus/service';
 import { type Context, Superseded } from '../context';
-import { type Table, Tables, matches } from '../write/tables';
-import { Target } from '../write/target';
+import { Comparison } from '../verify/comparison';
+import { type Table, Tables } from '../write/tables';
+import { Target, tagOrigin } from '../write/target';
+import { asJson, transformAll } from '../write/transform';
+import { merge } from './merge';
+import { STAGED, columnsFor, stage, transfer } from './transfer';
 
 /** 8 MB: smaller pieces are not worth a session. */
 const PIECE_BLOCKS = 1024;
-const NEWLINE = 0x0a;
 
 export interface TableCopy extends SourceTable {
   token: string;
   replace: boolean;
+  mend: boolean;
   pieceXids: string[];
 }
 
 interface Job {
   copy: TableCopy;
-  table: Table;
-  mode: 'fill' | 'replace' | 'merge';
+  /** None if a transform takes the rows. */
+  table: Table | undefined;
+  mode: 'fill' | 'replace' | 'merge' | 'mend';
   unfinished: number;
   whole: boolean;
   rows: number;
@@ -46,9 +50,16 @@ export async function copyRows(
 ): Promise<void> {
   const { id, copyJobs, dsn } = context.subscription;
   const pieces: Piece[] = [];
-  const tables = new Tables(session);
+  const tables = new Tables(session, context.subscription);
   await tables.refresh(copies);
-  for (const copy of copies) pieces.push(...(await plan(context, session, snapshot, copy, tables.get(copy))));
+  for (const copy of copies) {
+    if (!tables.transformOf(copy)) pieces.push(...(await plan(context, session, snapshot, copy, tables.get(copy))));
+    else
+      pieces.push({
+        job: { copy, table: undefined, mode: 'replace', unfinished: 1, whole: true, rows: 0 },
+        blocks: '',
+      });
+  }
 
   const active = new Set<Job>();
   let failure: WalbusError | undefined;
@@ -110,7 +121,7 @@ async function plan(
       await session.run(`UPDATE walbus.table_sync SET piece_xids = '{}' WHERE ${claimOf(subscription.id, copy)}`);
     });
   }
-  const empty = await session.value<boolean>(`SELECT NOT EXISTS (SELECT FROM ${table.only})`);
+  const empty = await session.value<boolean>(`SELECT NOT EXISTS (SELECT FROM ${table.only} WHERE ${table.scope})`);
   // Before 14, a range of blocks is found only by reading them all.
   const blocks = await snapshot.session.value<number>(
     `SELECT coalesce(max(pg_relation_size(oid)) / current_setting('block_size')::int, 0)::float8 ${STORAGE}
@@ -121,7 +132,7 @@ async function plan(
   const job: Job = {
     copy,
     table,
-    mode: empty ? 'fill' : copy.replace ? 'replace' : 'merge',
+    mode: empty ? 'fill' : copy.mend ? 'mend' : copy.replace ? 'replace' : 'merge',
     unfinished: count,
     whole: count === 1,
     rows: 0,
@@ -136,10 +147,6 @@ async function plan(
   }));
 }
 
-/** So that our own decoder does not send the rows back. */
-const tagOrigin = (provider: string): string =>
-  `SELECT walbus.enqueue('O', NULL, json_build_object('origin', ${literal(provider)}::text))`;
-
 async function copyPiece(
   context: Context,
   snapshot: Snapshot,
@@ -147,93 +154,59 @@ async function copyPiece(
   target: Target,
   { job, blocks }: Piece,
 ): Promise<void> {
-  const { id, name, provider, policy } = context.subscription;
-  const { copy, table, mode } = job;
-  const { session } = target;
+  const { id } = context.subscription;
   // The savepoint gives the table's lock back, or a long copy would keep DDL from every table done so far.
   await source.run('SAVEPOINT piece');
-  const from = await openTable(source, copy);
-  const columns = table.writable(copy.columns).map((column) => column.name);
-  const merging = mode === 'merge' && copy.key.length > 0 && policy !== 'error';
-  await session.run(`BEGIN; SET LOCAL enable_seqscan = on; ${tagOrigin(provider)}`);
-  if (mode === 'replace') await session.run(`DELETE FROM ${table.only}`);
-  if (merging)
-    await session.run(
-      `CREATE TEMP TABLE walbus_copy ON COMMIT DROP AS SELECT ${identifiers(columns)} FROM ${table.only} WITH NO DATA`,
-    );
-
-  const rows = source.copyOut(
-    `COPY (SELECT ${identifiers(columns)} FROM ${from} WHERE (${copy.filter ?? 'true'})${blocks}) TO STDOUT`,
-  );
-  const list = columns.length > 0 ? `(${identifiers(columns)})` : '';
-  const into = session.copyIn(`COPY ${merging ? 'pg_temp.walbus_copy' : table.name} ${list} FROM STDIN`);
-  const copying = pipeline(rows, into);
-  rows.on('data', (chunk: Buffer) => {
-    let count = 0;
-    for (let at = chunk.indexOf(NEWLINE); at >= 0; at = chunk.indexOf(NEWLINE, at + 1)) count++;
-    job.rows += count;
-    context.shared.metrics.copiedRows.inc({ subscription: name }, count);
-  });
-  await copying.catch((error) => {
-    const resync = "Remove the subscriber's rows that clash, or call walbus.alter_subscription_resynchronize_table().";
-    throw /duplicate key/.test(explain(error).message) ? within('it is not empty', error, resync) : error;
-  });
+  const from = await openTable(source, job.copy);
+  await target.beginCopy();
+  await writePiece(context, snapshot, source, target, job, `${from} WHERE (${job.copy.filter ?? 'true'})${blocks}`);
   await source.run('ROLLBACK TO piece; RELEASE piece');
-  if (merging) await merge(context, target, snapshot, job, columns);
-
-  const note = `UPDATE walbus.table_sync SET piece_xids = piece_xids || pg_current_xact_id()::xid::text WHERE ${claimOf(id, copy)}`;
-  if ((await session.run(job.whole ? markCopied(id, job) : note)).rowCount === 0) throw new Superseded();
+  const note = `UPDATE walbus.table_sync SET piece_xids = piece_xids || pg_current_xact_id()::xid::text WHERE ${claimOf(id, job.copy)}`;
+  if ((await target.session.run(job.whole ? markCopied(id, job) : note)).rowCount === 0) throw new Superseded();
   await target.commit(snapshot.lsn, snapshot.time);
 }
 
-/** Into a table that has rows: where both have a key and differ, that is a conflict. No row is removed. */
-async function merge(
-  { subscription }: Context,
-  { session, conflicts }: Target,
+async function writePiece(
+  context: Context,
   snapshot: Snapshot,
-  { copy, table }: Job,
-  names: string[],
+  source: Session,
+  target: Target,
+  job: Job,
+  from: string,
 ): Promise<void> {
-  const resolution = ['keep_local', 'first_update_wins'].includes(subscription.policy) ? 'keep_local' : 'apply_remote';
-  const columnsOf = (alias: string): string => names.map((name) => `${alias}.${identifier(name)}`).join(', ');
-  const sameKey = copy.key.map((name) => matches(table.column(name), `c.${identifier(name)}`)).join(' AND ');
-  const differs = `${sameKey} AND ROW(${columnsOf('t')})::text COLLATE "C" <> ROW(${columnsOf('c')})::text`;
-  await session.run('ANALYZE pg_temp.walbus_copy');
-  const { rowCount } = await session.run(
-    `INSERT INTO walbus.conflicts (subscription_name, origin, schema_name, table_name, conflict_type, resolution, local_row, remote_row,
-                                   remote_lsn, remote_commit_time)
-     SELECT $1, $2, $3, $4, 'insert_exists', $5, ${table.asRecord('t')}, ${table.asRecord('c', names)}, $6, $7 FROM ${table.only} AS t JOIN pg_temp.walbus_copy c ON ${differs}`,
-    [
-      subscription.name,
-      subscription.provider,
-      copy.schema,
-      copy.table,
-      resolution,
-      formatLsn(snapshot.lsn),
-      snapshot.time,
-    ],
-  );
-  if (rowCount) conflicts.count('insert_exists', resolution, rowCount);
-
-  const assigned = names
-    .filter((name) => !table.column(name).fixed)
-    .map((name) => `${identifier(name)} = c.${identifier(name)}`);
-  if (rowCount && resolution === 'apply_remote') {
-    // An identity column that is generated always takes a given value only in an insert.
-    const fixed = names
-      .filter((name) => table.column(name).fixed)
-      .map((name) => `t.${identifier(name)} <> c.${identifier(name)}`);
-    if (fixed.length > 0)
-      await session.run(
-        `DELETE FROM ${table.only} AS t USING pg_temp.walbus_copy c WHERE ${sameKey} AND (${fixed.join(' OR ')})`,
-      );
-    if (assigned.length > 0)
-      await session.run(
-        `UPDATE ${table.only} AS t SET ${assigned.join(', ')} FROM pg_temp.walbus_copy c WHERE ${differs}`,
-      );
+  const { subscription, shared } = context;
+  const { copy, table, mode } = job;
+  const { session, tables } = target;
+  const count = (rows: number): void => {
+    job.rows += rows;
+    shared.metrics.copiedRows.inc({ subscription: subscription.name }, rows);
+  };
+  if (!table) {
+    await session.run(`CREATE TABLE ${STAGED} (body jsonb) ON COMMIT DROP`);
+    await transfer(source, `SELECT ${asJson(copy.columns)} FROM ${from}`, session, STAGED, count);
+    return transformAll(session, tables.transformOf(copy)!, subscription.provider, STAGED);
   }
-  await session.run(
-    `INSERT INTO ${table.name} (${identifiers(names)}) OVERRIDING SYSTEM VALUE
-     SELECT ${columnsOf('c')} FROM pg_temp.walbus_copy c WHERE NOT EXISTS (SELECT FROM ${table.only} AS t WHERE ${sameKey})`,
-  );
+  if (mode === 'mend') {
+    const comparison = await Comparison.of({ provider: source, subscriber: session }, subscription, copy, table);
+    await comparison.narrowTo(await comparison.differingRanges());
+    return count(await comparison.mend());
+  }
+  const { names, values } = columnsFor(table, copy);
+  const query = `SELECT ${values.join(', ')} FROM ${from}`;
+  if (mode === 'merge' && copy.key.length > 0 && subscription.policy !== 'error') {
+    await stage(session, table, names);
+    await transfer(source, query, session, STAGED, count);
+    return merge(context, target, snapshot, copy, table, names);
+  }
+  if (mode === 'replace') await session.run(`DELETE FROM ${table.only} WHERE ${table.scope}`);
+  await transfer(
+    source,
+    query,
+    session,
+    `${table.name} ${names.length > 0 ? `(${identifiers(names)})` : ''}`,
+    count,
+  ).catch((error) => {
+    const resync = "Remove the subscriber's rows that clash, or call walbus.alter_subscription_resynchronize_table().";
+    throw /duplicate key/.test(explain(error).message) ? within('it is not empty', error, resync) : error;
+  });
 }

@@ -14,6 +14,7 @@ import {
 import type { Context } from '../context';
 import type { Party } from '../party';
 import { type Target, replicaSession } from './target';
+import { transform } from './transform';
 
 const [STILL_REFERENCED, NO_SUCH_TABLE] = ['0A000', '42P01'];
 const [EXISTS_ALREADY, DOES_NOT_EXIST] = ['42P07', '42704'];
@@ -68,6 +69,7 @@ export async function writeSlice(
         changes = run.filter(
           (change) =>
             !caused(change) ||
+            target.tables.isMapped(change) ||
             (isRowChange(change) && !party.written.has(tableKey(change)) && target.tables.find(change)),
         );
       }
@@ -80,10 +82,13 @@ async function writeRun(context: Context, target: Target, slice: Slice): Promise
   const { session, tables } = target;
   const first = slice.changes[0]!;
   if (isRowChange(first)) return target.writeRows([slice]);
-  if (first.op === 'truncate') return truncate(target, slice.changes as TableName[]);
+  if (first.op === 'truncate') return truncate(context, target, slice.changes as TableName[]);
   if (first.op === 'sequence') return setSequence(context, session, first);
   // A partition's bounds are SQL from the stream too. A new copy does without them.
-  if (first.op === 'sync' || (first.op === 'truncate_partition' && !context.subscription.acceptDdl)) {
+  if (
+    first.op === 'sync' ||
+    (first.op === 'truncate_partition' && (!context.subscription.acceptDdl || tables.transformOf(first)))
+  ) {
     await session.run('SELECT walbus.queue_copy($1, $2, $3, $4)', [
       context.subscription.id,
       first.schema,
@@ -92,15 +97,24 @@ async function writeRun(context: Context, target: Target, slice: Slice): Promise
     ]);
   } else if (first.op === 'truncate_partition') {
     await tables.refresh([first]);
-    await session.repeat(`DELETE FROM ${tables.get(first).only} WHERE ${first.where}`, []);
+    const { only, scope } = tables.get(first);
+    await session.repeat(`DELETE FROM ${only} WHERE ${scope} AND (${first.where})`, []);
   } else
     throw new WalbusError(`it has a change of the unknown kind ${JSON.stringify(first.op)}`, 'Upgrade walbus here.');
 }
 
 /** Never with CASCADE: a table that only the subscriber has keeps its rows. */
-async function truncate({ session, tables }: Target, names: TableName[]): Promise<void> {
+async function truncate({ subscription }: Context, { session, tables }: Target, names: TableName[]): Promise<void> {
   await tables.refresh(names);
-  const targets = names.map((name) => tables.get(name).only);
+  const targets: string[] = [];
+  for (const name of names) {
+    const called = tables.transformOf(name);
+    if (called) await transform(session, called, subscription.provider);
+    else if (tables.get(name).stamp)
+      await session.run(`DELETE FROM ${tables.get(name).only} WHERE ${tables.get(name).scope}`);
+    else targets.push(tables.get(name).only);
+  }
+  if (targets.length === 0) return;
   try {
     await session.run(
       `SET CONSTRAINTS ALL IMMEDIATE; SAVEPOINT truncating; TRUNCATE ${targets.join(', ')}; RELEASE truncating`,
@@ -189,7 +203,7 @@ async function runCommand({ subscription }: Context, session: Session, { sql, ro
 async function runStandalone(context: Context, { sql, role }: Ddl, signal: AbortSignal): Promise<void> {
   const session = await replicaSession(context, signal);
   try {
-    await session.run(`SET ROLE ${identifier(role)}`);
+    await session.run(`SET walbus.in_ddl = on; SET ROLE ${identifier(role)}`);
     await session.repeat(sql, []);
   } catch (error) {
     if (sqlState(error) === DOES_NOT_EXIST && /^\s*drop\s/i.test(sql)) return;

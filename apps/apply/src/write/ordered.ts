@@ -16,6 +16,7 @@ import type { Subscription } from '../subscription';
 import { type ConflictLog, type ConflictType, remoteWins } from './conflicts';
 import type { Origin } from './origin';
 import { type Column, MissingTable, type Table, type Tables, matches } from './tables';
+import { transform } from './transform';
 import { asText } from './values';
 
 export class RowError extends WalbusError {
@@ -99,14 +100,17 @@ export class OrderedPath {
     private readonly conflicts: ConflictLog,
   ) {}
 
-  async write(slice: Slice, change: RowChange): Promise<void> {
+  async write(slice: Slice, given: RowChange): Promise<void> {
     try {
-      const table = this.tables.get(change);
+      const name = this.tables.transformOf(given);
+      if (name) return await transform(this.session, name, this.subscription.provider, given);
+      const table = this.tables.get(given);
+      const change = table.stamped(given);
       if (change.op === 'insert') await this.insert(table, slice, change);
       else if (change.op === 'update') await this.update(table, slice, change);
       else await this.delete(table, slice, change);
     } catch (error) {
-      throw new RowError(slice, change, error);
+      throw new RowError(slice, given, error);
     }
   }
 

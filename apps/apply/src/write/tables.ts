@@ -1,7 +1,8 @@
 // The subscriber's tables as they are now. People change them while we run, so each batch checks what it has cached.
 import { WalbusError } from '@walbus/errors';
 import { type Session, identifier, literal, qualified } from '@walbus/postgres';
-import { type TableName, tableKey, tableLabel } from '@walbus/records';
+import { type Row, type RowChange, type TableName, tableKey, tableLabel } from '@walbus/records';
+import type { Mapping, Subscription } from '../subscription';
 
 export interface Column {
   name: string;
@@ -15,6 +16,7 @@ export interface Column {
 }
 
 interface Description {
+  id: number;
   partitioned: boolean;
   columns: Column[];
   /** Of the indexes that find a row for certain, the replica identity first. */
@@ -31,8 +33,16 @@ export class MissingTable extends WalbusError {
   }
 }
 
+/** In a table that several sites share: the column that tells whose a row is, and ours. */
+interface Stamp {
+  column: string;
+  site: string;
+}
+
 export class Table {
+  readonly id: number;
   readonly name: string;
+  readonly partitioned: boolean;
   /** For statements that would otherwise reach inheritance children. */
   readonly only: string;
   readonly uniques: string[][];
@@ -40,21 +50,41 @@ export class Table {
   readonly columns: Map<string, Column>;
 
   constructor(
-    readonly source: TableName,
+    /** Its name here, which a mapping may make another than the provider's. */
+    readonly local: TableName,
     readonly version: string,
-    { partitioned, columns, uniques, triggers }: Description,
+    { id, partitioned, columns, uniques, triggers }: Description,
+    readonly stamp: Stamp | undefined,
   ) {
-    this.name = qualified(source);
+    this.name = qualified(local);
     this.only = partitioned ? this.name : `ONLY ${this.name}`;
     this.columns = new Map(columns.map((column) => [column.name, column]));
-    [this.uniques, this.triggers] = [uniques, triggers];
+    [this.id, this.partitioned, this.uniques, this.triggers] = [id, partitioned, uniques, triggers];
+  }
+
+  /** SQL that holds for the provider's rows. */
+  get scope(): string {
+    return this.stamp ? `${identifier(this.stamp.column)} = ${literal(this.stamp.site)}` : 'true';
+  }
+
+  /** Some of the provider's columns, with the one that we add. */
+  stampedNames(names: string[]): string[] {
+    return this.stamp && names.length > 0 ? [...new Set([...names, this.stamp.column])] : names;
+  }
+
+  stamped(change: RowChange): RowChange {
+    const { stamp } = this;
+    if (!stamp) return change;
+    const add = (row: Row): Row => (Object.keys(row).length > 0 ? { ...row, [stamp.column]: stamp.site } : row);
+    const parts = Object.entries(change).filter(([name]) => ['key', 'row', 'old'].includes(name));
+    return { ...change, ...Object.fromEntries(parts.map(([name, row]) => [name, add(row as Row)])) };
   }
 
   column(name: string): Column {
     const column = this.columns.get(name);
     if (column) return column;
     throw new WalbusError(
-      `table ${tableLabel(this.source)} has no column ${name} on the subscriber`,
+      `table ${tableLabel(this.local)} has no column ${name} on the subscriber`,
       'Add the column there.',
     );
   }
@@ -91,7 +121,7 @@ const VERSIONS = `
   FROM unnest($1::text[]) name`;
 
 const DESCRIPTION = `
-  SELECT relkind = 'p' AS partitioned, EXISTS (SELECT ${TRIGGERS}) AS triggers,
+  SELECT c.oid AS id, relkind = 'p' AS partitioned, EXISTS (SELECT ${TRIGGERS}) AS triggers,
     (SELECT coalesce(json_agg(json_build_object(
               'name', attname, 'type', format_type(atttypid, atttypmod), 'generated', attgenerated <> '', 'fixed', attidentity = 'a',
               'baseType', format('%s.%I', base.typnamespace::regnamespace, base.typname),
@@ -108,32 +138,54 @@ const DESCRIPTION = `
      FROM pg_index WHERE indrelid = c.oid AND indisunique AND indimmediate AND indisvalid AND indpred IS NULL AND indexprs IS NULL) AS uniques
   FROM pg_class c WHERE c.oid = $1::regclass`;
 
+/** They are asked for by their names on the provider. */
 export class Tables {
   private readonly cache = new Map<string, Table>();
+  private readonly mappings: Map<string, Mapping>;
 
-  constructor(private readonly session: Session) {}
+  constructor(
+    private readonly session: Session,
+    private readonly subscription: Pick<Subscription, 'provider' | 'mappings'>,
+  ) {
+    this.mappings = new Map(subscription.mappings.map((mapping) => [tableKey(mapping.source), mapping]));
+  }
 
   /** Brings these tables up to date. One that is missing is noticed by `get`. */
-  async refresh(names: TableName[]): Promise<void> {
-    const { rows } = await this.session.repeat<{ version: string | null }>(VERSIONS, [names.map(qualified)]);
-    for (const [i, { schema, table }] of names.entries()) {
-      const source = { schema, table };
+  async refresh(sources: TableName[]): Promise<void> {
+    const locals = sources.map((source) => this.localName(source));
+    const { rows } = await this.session.repeat<{ version: string | null }>(VERSIONS, [locals.map(qualified)]);
+    for (const [i, key] of sources.map(tableKey).entries()) {
       const { version } = rows[i]!;
-      if (version === null) this.cache.delete(tableKey(source));
-      else if (version !== this.cache.get(tableKey(source))?.version) {
-        const described = await this.session.repeat<Description>(DESCRIPTION, [qualified(source)]);
-        this.cache.set(tableKey(source), new Table(source, version, described.rows[0]!));
+      if (version === null) this.cache.delete(key);
+      else if (version !== this.cache.get(key)?.version) {
+        const described = await this.session.repeat<Description>(DESCRIPTION, [qualified(locals[i]!)]);
+        const column = this.mappings.get(key)?.originColumn;
+        const stamp = column ? { column, site: this.subscription.provider } : undefined;
+        this.cache.set(key, new Table(locals[i]!, version, described.rows[0]!, stamp));
       }
     }
   }
 
-  find(name: TableName): Table | undefined {
-    return this.cache.get(tableKey(name));
+  find(source: TableName): Table | undefined {
+    return this.cache.get(tableKey(source));
   }
 
-  get(name: TableName): Table {
-    const table = this.find(name);
-    if (!table) throw new MissingTable({ schema: name.schema, table: name.table });
+  get(source: TableName): Table {
+    const table = this.find(source);
+    if (!table) throw new MissingTable(this.localName(source));
     return table;
+  }
+
+  isMapped(source: TableName): boolean {
+    return this.mappings.has(tableKey(source));
+  }
+
+  /** The function that takes the table's changes. There is then no table to `get`. */
+  transformOf(source: TableName): string | undefined {
+    return this.mappings.get(tableKey(source))?.transform ?? undefined;
+  }
+
+  private localName(source: TableName): TableName {
+    return this.mappings.get(tableKey(source))?.target ?? { schema: source.schema, table: source.table };
   }
 }

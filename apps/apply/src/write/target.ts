@@ -1,6 +1,6 @@
 // A session that writes replicated changes on the subscriber.
 import { explain, sqlState, within } from '@walbus/errors';
-import type { Session } from '@walbus/postgres';
+import { type Session, literal } from '@walbus/postgres';
 import { type Lsn, type RowChange, type Slice, type TableName, tableKey } from '@walbus/records';
 import type { Context } from '../context';
 import type { StoredProgress } from '../progress';
@@ -32,6 +32,9 @@ export async function replicaSession(
   return session;
 }
 
+export const tagOrigin = (provider: string): string =>
+  `SELECT walbus.enqueue('O', NULL, json_build_object('origin', ${literal(provider)}::text))`;
+
 export class Target {
   readonly tables: Tables;
   readonly conflicts: ConflictLog;
@@ -44,7 +47,7 @@ export class Target {
     private readonly origin: Origin,
   ) {
     const { subscription, shared } = context;
-    this.tables = new Tables(session);
+    this.tables = new Tables(session, subscription);
     this.conflicts = new ConflictLog(session, subscription.name, shared.metrics);
     this.ordered = new OrderedPath(session, subscription, this.tables, origin, this.conflicts);
   }
@@ -63,6 +66,11 @@ export class Target {
   async begin(progress: StoredProgress): Promise<void> {
     await progress.lock(this.session, this.begun ? '' : 'BEGIN;');
     this.begun = true;
+  }
+
+  /** A transaction that no reader's progress is part of. The tag keeps our own decoder from sending its rows back. */
+  async beginCopy(): Promise<void> {
+    await this.session.run(`BEGIN; SET LOCAL enable_seqscan = on; ${tagOrigin(this.context.subscription.provider)}`);
   }
 
   async commit(lsn: Lsn, time: string): Promise<void> {
@@ -108,9 +116,10 @@ export class Target {
     function* statements(): Generator<Statement> {
       yield () => session.run('SAVEPOINT set_based').then(() => true);
       for (const [key, changes] of byTable) {
-        const net = collapse(changes);
+        const table = tables.get(changes[0]!);
+        const net = collapse(table.stamp ? changes.map((change) => table.stamped(change)) : changes);
         if (!net) continue;
-        yield* statementsFor(tables.get(changes[0]!), net, undisputed);
+        yield* statementsFor(table, net, undisputed);
         done.add(key);
       }
     }

@@ -7,7 +7,8 @@ CREATE OR REPLACE FUNCTION walbus.routines_for(administration boolean) RETURNS S
     OR proname IN ('complete_as_of', 'replication_status', 'what_holds_up', 'apply_is_running', 'this_node', 'show_repset_table_info')
     OR administration AND (
       proname ~ '^((create|drop|alter)_(node|subscription|replication_set)|replication_set_|(check|begin|end|replicate)_ddl)'
-      OR proname IN ('emit', 'synchronize_sequence', 'skip_transaction', 'keep_local', 'reset_lane', 'forget_subscriber', 'set_thresholds',
+      OR proname IN ('emit', 'subscription_map_table', 'subscription_unmap_table', 'release_transaction',
+                     'synchronize_sequence', 'skip_transaction', 'keep_local', 'reset_lane', 'forget_subscriber', 'set_thresholds',
                      'exclude_from_watermark')))
 $$;
 
@@ -24,7 +25,7 @@ END $$;
 CREATE OR REPLACE FUNCTION walbus.grant_administration(role regrole) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
   EXECUTE format('GRANT EXECUTE ON ROUTINE %1$s TO %2$s; GRANT SELECT ON ALL TABLES IN SCHEMA walbus TO %2$s;
-                  GRANT DELETE ON walbus.conflicts, walbus.skipped TO %2$s',
+                  GRANT DELETE ON walbus.unfollowed_ddl, walbus.conflicts, walbus.skipped TO %2$s',
                  (SELECT string_agg(each::text, ', ') FROM walbus.routines_for(true) each), role);
   INSERT INTO walbus.granted_role VALUES (role, true) ON CONFLICT DO NOTHING;
 END $$;
@@ -39,9 +40,13 @@ DO $$
 DECLARE
   routine regprocedure;
   other text;
+  -- Without the comment, emit has only just been created, and has none but default privileges.
+  emitters regrole[] := ARRAY(SELECT grantee FROM pg_proc, aclexplode(proacl)
+    WHERE oid = 'walbus.emit'::regproc AND grantee <> 0 AND obj_description(oid, 'pg_proc') IS NOT NULL);
 BEGIN
-  -- A replicated command runs as its caller. A row filter is read with the caller's path, and runs as the owner in any case.
-  FOR routine IN SELECT each FROM walbus.routines_for(true) each WHERE each::text !~ 'replicate_ddl_command' LOOP
+  -- A replicated command runs as its caller, and only an administrator can create event triggers.
+  -- A row filter is read with the caller's path, and runs as the owner in any case.
+  FOR routine IN SELECT each FROM walbus.routines_for(true) each WHERE each::text !~ 'replicate_ddl_command|follow_ddl' LOOP
     EXECUTE format('ALTER ROUTINE %s SECURITY DEFINER %s', routine,
                    CASE WHEN routine::text !~ 'replication_set_add_table' THEN 'SET search_path = pg_catalog, pg_temp' END);
   END LOOP;
@@ -54,6 +59,10 @@ BEGIN
     EXECUTE format('REVOKE ALL ON ALL ROUTINES IN SCHEMA walbus FROM %1$s; REVOKE ALL ON ALL TABLES IN SCHEMA walbus FROM %1$s;
                     REVOKE ALL ON ALL SEQUENCES IN SCHEMA walbus FROM %1$s; REVOKE CREATE ON SCHEMA walbus FROM %1$s', other);
   END LOOP;
+  FOREACH other IN ARRAY emitters LOOP
+    EXECUTE format('GRANT EXECUTE ON FUNCTION walbus.emit TO %s', other);
+  END LOOP;
+  COMMENT ON FUNCTION walbus.emit IS 'Puts an event in the calling transaction.';
   PERFORM CASE WHEN administration THEN walbus.grant_administration(role_id) ELSE walbus.grant_monitoring(role_id) END
   FROM walbus.granted_role JOIN pg_roles ON oid = role_id;
 END $$;

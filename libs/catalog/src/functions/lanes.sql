@@ -5,7 +5,8 @@ SELECT l.lane_name, l.epoch,
        format('walbus_%s_%s_%s', lower(translate(left(l.lane_name, 32), '-', '_')),
               left(md5(i.instance::text || l.lane_name), 8), l.epoch)::name AS slot_name,
        ARRAY(SELECT set_name::text FROM walbus.replication_set WHERE set_lane = l.lane_name ORDER BY 1) AS replication_sets,
-       c.lsn AS published_lsn, c.stored_at AS published_at, p.message AS last_error
+       c.lsn AS published_lsn, c.stored_at AS published_at, p.message AS last_error,
+       l.began_at
 FROM walbus.installation i, walbus.lane l
 LEFT JOIN walbus.checkpoint c USING (lane_name) LEFT JOIN walbus.lane_problem p USING (lane_name)
 WHERE c.lsn IS NOT NULL OR EXISTS (SELECT FROM walbus.replication_set WHERE set_lane = l.lane_name);
@@ -30,12 +31,12 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION walbus.end_epoch(ended text) RETURNS void LANGUAGE sql AS $$
-  UPDATE walbus.lane SET epoch = epoch + 1 WHERE lane_name = ended;
+  UPDATE walbus.lane SET epoch = epoch + 1, began_at = NULL WHERE lane_name = ended;
   DELETE FROM walbus.checkpoint WHERE lane_name = ended;
   DELETE FROM walbus.lane_problem WHERE lane_name = ended;
 $$;
 
--- Gives up a lane's history. Its subscribers stop until they have copied anew.
+-- Gives up a lane's history. Its subscribers then compare their tables with ours, and mend them.
 CREATE OR REPLACE FUNCTION walbus.reset_lane(lane text = 'main') RETURNS int LANGUAGE plpgsql AS $$
 BEGIN
   IF NOT EXISTS (SELECT FROM walbus.lanes WHERE lane_name = lane) THEN
@@ -54,10 +55,53 @@ CREATE OR REPLACE FUNCTION walbus.retire_lanes() RETURNS void LANGUAGE sql AS $$
     FOR UPDATE OF i) done
 $$;
 
+-- From 17 on, standbys with sync_replication_slots keep a copy of it.
+CREATE OR REPLACE FUNCTION walbus.create_slot(slot name) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+  IF current_setting('server_version_num')::int >= 170000 THEN PERFORM pg_create_logical_replication_slot(slot, 'pgoutput', failover := true);
+  ELSE PERFORM pg_create_logical_replication_slot(slot, 'pgoutput'); END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION walbus.own_slots() RETURNS TABLE (slot_name name, active boolean) LANGUAGE sql AS $$
+  SELECT slot_name, active FROM pg_replication_slots
+  WHERE database = current_database() AND slot_name ~ '^walbus_.+_[0-9a-f]{8}_[0-9]+$'
+$$;
+
+-- The names in synchronous_standby_names, in lower case, and how many of them a commit waits for.
+CREATE OR REPLACE FUNCTION walbus.synchronous_standbys(setting text = current_setting('synchronous_standby_names'), OUT needed int, OUT names text[])
+LANGUAGE sql STABLE AS $$
+  SELECT coalesce(counted[1]::int, CASE WHEN setting ~ '\S' THEN 1 ELSE 0 END),
+         ARRAY(SELECT lower(coalesce(name[2], replace(name[1], '""', '"')))
+               FROM regexp_matches(coalesce(counted[2], setting), '"((?:[^"]|"")*)"|([^\s,"]+)', 'g') name)
+  FROM (SELECT regexp_match(setting, '^\s*(?:(?:first|any)\s+)?(\d+)\s*\((.*)\)\s*$', 'i')) given (counted)
+$$;
+
+-- How far a promoted synchronous standby would have the log. NULL if there is no such standby to think of.
+-- Our own subscribers do not count: they get a transaction only once it is published.
+CREATE OR REPLACE FUNCTION walbus.standby_lsn() RETURNS pg_lsn LANGUAGE plpgsql AS $$
+DECLARE
+  standbys record := walbus.synchronous_standbys();
+  ours text[];
+  needed int;
+BEGIN
+  IF standbys.needed = 0 OR NOT EXISTS (SELECT FROM pg_replication_slots WHERE slot_type = 'physical')
+     AND NOT EXISTS (SELECT FROM pg_stat_activity JOIN pg_stat_replication USING (pid) WHERE datid IS NULL) THEN
+    RETURN NULL;
+  END IF;
+  ours := ARRAY(SELECT DISTINCT lower(subscription_name) FROM walbus.subscriber_report WHERE lower(subscription_name) = ANY (standbys.names));
+  needed := standbys.needed - cardinality(ours);
+  IF needed <= 0 THEN RETURN NULL; END IF;
+  IF NOT pg_has_role('pg_read_all_stats', 'USAGE') THEN
+    PERFORM walbus.refuse('the decoder cannot see how far the synchronous standbys are', 'Grant pg_read_all_stats to its role.', 'insufficient_privilege');
+  END IF;
+  RETURN coalesce((
+    SELECT flush_lsn FROM pg_stat_replication JOIN pg_stat_activity a USING (pid)
+    WHERE sync_priority > 0 AND a.datid IS NULL ORDER BY sync_state = 'potential', flush_lsn DESC NULLS LAST OFFSET needed - 1 LIMIT 1), '0/0');
+END $$;
+
 CREATE OR REPLACE FUNCTION walbus.drop_stale_slots() RETURNS void LANGUAGE sql AS $$
-  SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots
-  WHERE database = current_database() AND NOT active AND slot_name ~ '^walbus_.+_[0-9a-f]{8}_[0-9]+$'
-    AND slot_name NOT IN (SELECT slot_name FROM walbus.lanes)
+  SELECT pg_drop_replication_slot(slot_name) FROM walbus.own_slots()
+  WHERE NOT active AND slot_name NOT IN (SELECT slot_name FROM walbus.lanes)
 $$;
 
 -- With "urgent", decoders publish a mark as soon as they see it. Only a decoder can vouch for "completeness".

@@ -35,10 +35,10 @@ DECLARE
   leaf regclass;
 BEGIN
   FOR leaf IN SELECT p.leaf FROM walbus.partitions_of(root) p WHERE p.watched <> wanted LOOP
-    EXECUTE format(CASE WHEN wanted
+    PERFORM walbus.run_unfollowed(format(CASE WHEN wanted
       THEN 'CREATE TRIGGER walbus_truncate AFTER TRUNCATE ON %1$s EXECUTE FUNCTION walbus.queue_truncate();
             ALTER TABLE %1$s ENABLE ALWAYS TRIGGER walbus_truncate'
-      ELSE 'DROP TRIGGER walbus_truncate ON %s' END, leaf);
+      ELSE 'DROP TRIGGER walbus_truncate ON %s' END, leaf));
   END LOOP;
 END $$;
 

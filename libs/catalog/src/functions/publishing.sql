@@ -75,8 +75,8 @@ DECLARE
 BEGIN
   IF wanted IS NOT DISTINCT FROM present THEN RETURN; END IF;
   PERFORM walbus.lock_writers_out(relation);
-  IF present IS NOT NULL THEN EXECUTE format('ALTER PUBLICATION %I DROP TABLE ONLY %s', present, relation); END IF;
-  IF wanted IS NOT NULL THEN EXECUTE format('ALTER PUBLICATION %I ADD TABLE ONLY %s', wanted, relation); END IF;
+  IF present IS NOT NULL THEN PERFORM walbus.run_unfollowed(format('ALTER PUBLICATION %I DROP TABLE ONLY %s', present, relation)); END IF;
+  IF wanted IS NOT NULL THEN PERFORM walbus.run_unfollowed(format('ALTER PUBLICATION %I ADD TABLE ONLY %s', wanted, relation)); END IF;
   PERFORM walbus.watch_partitions(relation, wanted IS NOT NULL);
 END $$;
 

@@ -57,7 +57,7 @@ CREATE OR REPLACE FUNCTION walbus.show_subscription_table(
   SELECT n.nspname::text, n.relname::text,
          CASE t.status WHEN 'i' THEN 'sync_init' WHEN 'd' THEN 'sync_data' WHEN 'c' THEN 'sync_constraints' WHEN 'u' THEN 'catchup'
                        WHEN 'r' THEN 'replicating' ELSE 'unknown' END, t.rows_copied
-  FROM walbus.subscription_named(subscription_name) s CROSS JOIN walbus.name_of(relation) n
+  FROM walbus.subscription_named(subscription_name) s CROSS JOIN walbus.source_of(s.sub_id, relation) n
   LEFT JOIN walbus.table_sync t ON (t.sub_id, t.nspname, t.relname) = (s.sub_id, n.nspname, n.relname)
 $$;
 

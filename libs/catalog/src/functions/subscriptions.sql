@@ -20,6 +20,9 @@ CREATE OR REPLACE FUNCTION walbus.check_subscription(id oid) RETURNS void LANGUA
     (sub_archive_url !~* '^\s*https?://', 'archive_url is not an HTTP URL', 'Write it like http://host:9473/.'),
     (sub_provider_dsn = '' AND (sub_synchronize_structure OR sub_archive_url IS NULL), 'that needs a provider_dsn',
      'Give one, or else an archive_url and tables that exist.'),
+    (sub_max_deleted_rows < 0, 'max_deleted_rows is negative', 'Give 0 or more.'),
+    (sub_start_lsn IS NOT NULL AND (sub_synchronize_structure OR sub_provider_dsn = ''), 'start_lsn needs a provider_dsn, and tables that exist',
+     'Leave out synchronize_structure, and give a provider_dsn.'),
     (sub_copy_jobs NOT BETWEEN 1 AND 32, format('copy_jobs cannot be %s', sub_copy_jobs), 'Give 1 to 32.'),
     (sub_kafka_brokers !~ '^\s*[^\s,/@]+:\d+(\s*,\s*[^\s,/@]+:\d+)*[\s,]*$', 'kafka_brokers is not a list of addresses',
      'Write host:port, or several with commas between them.')
@@ -33,10 +36,16 @@ CREATE OR REPLACE FUNCTION walbus.check_subscription(id oid) RETURNS void LANGUA
     AND (other.sub_origin = this.sub_origin OR other.sub_provider_dsn = nullif(this.sub_provider_dsn, ''));
 $$;
 
+-- Makes readers start over from what is stored.
+CREATE OR REPLACE FUNCTION walbus.supersede_readers(id oid, main_of_lane text = NULL) RETURNS void LANGUAGE sql AS $$
+  UPDATE walbus.reader_progress SET revision = revision + 1, origin = NULL
+  WHERE sub_id = id AND (main_of_lane IS NULL OR (lane_name, reader) = (main_of_lane, 'main'))
+$$;
+
 -- Once this commits, a reader that runs by the old settings can commit nothing more.
 CREATE OR REPLACE FUNCTION walbus.revise_subscription(id oid) RETURNS boolean LANGUAGE sql AS $$
   SELECT walbus.check_subscription(id);
-  UPDATE walbus.reader_progress SET revision = revision + 1, origin = NULL WHERE sub_id = id;
+  SELECT walbus.supersede_readers(id);
   UPDATE walbus.subscription SET sub_revision = sub_revision + 1 WHERE sub_id = id RETURNING true;
 $$;
 
@@ -45,7 +54,9 @@ CREATE OR REPLACE FUNCTION walbus.create_subscription(
   synchronize_structure boolean = false, synchronize_data boolean = true, forward_origins text[] = '{all}',
   apply_delay interval = '0', force_text_transfer boolean = false,
   conflict_resolution text = 'apply_remote', copy_jobs int = 1, kafka_brokers text = NULL, archive_url text = NULL,
-  accept_ddl boolean = true
+  accept_ddl boolean = true,
+  max_deleted_rows bigint = NULL,
+  start_lsn pg_lsn = NULL
 ) RETURNS oid LANGUAGE plpgsql AS $$
 DECLARE
   node oid := (walbus.this_node()).node_id;
@@ -59,12 +70,12 @@ BEGIN
   INSERT INTO walbus.subscription (
     sub_name, sub_target, sub_target_if, sub_replication_sets, sub_forward_origins, sub_apply_delay, sub_force_text_transfer,
     sub_provider_dsn, sub_synchronize_structure, sub_copy_request, sub_conflict_resolution, sub_copy_jobs, sub_kafka_brokers,
-    sub_archive_url, sub_accept_ddl)
+    sub_archive_url, sub_accept_ddl, sub_max_deleted_rows, sub_start_lsn)
   SELECT subscription_name, node, node_local_interface,
          ARRAY(SELECT wanted FROM unnest(replication_sets) WITH ORDINALITY given (wanted, place) GROUP BY 1 ORDER BY min(place)),
          forward_origins, apply_delay, force_text_transfer, coalesce(provider_dsn, ''), synchronize_structure,
-         CASE WHEN synchronize_data THEN 'missing' END, conflict_resolution, copy_jobs, kafka_brokers, archive_url,
-         accept_ddl
+         CASE WHEN synchronize_data AND start_lsn IS NULL THEN 'missing' END, conflict_resolution, copy_jobs, kafka_brokers, archive_url, accept_ddl,
+         max_deleted_rows, start_lsn
   FROM walbus.local_node ON CONFLICT DO NOTHING RETURNING sub_id INTO id;
   IF NOT FOUND THEN
     PERFORM walbus.refuse(format('subscription %s exists already', subscription_name), 'Choose another name.', 'duplicate_object');
@@ -116,9 +127,11 @@ BEGIN
 END $$;
 
 -- NULL keeps a setting. An empty kafka_brokers goes back to the cluster that apply was started with.
+-- A max_deleted_rows of -1 takes the brake off.
 CREATE OR REPLACE FUNCTION walbus.alter_subscription(
   subscription_name name, conflict_resolution text = NULL, apply_delay interval = NULL, forward_origins text[] = NULL,
-  copy_jobs int = NULL, kafka_brokers text = NULL, archive_url text = NULL, accept_ddl boolean = NULL
+  copy_jobs int = NULL, kafka_brokers text = NULL, archive_url text = NULL, accept_ddl boolean = NULL,
+  max_deleted_rows bigint = NULL
 ) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
   id oid := (walbus.lock_subscription(subscription_name)).sub_id;
@@ -127,7 +140,8 @@ BEGIN
   SET sub_conflict_resolution = coalesce(conflict_resolution, sub_conflict_resolution),
       sub_apply_delay = coalesce(apply_delay, sub_apply_delay), sub_forward_origins = coalesce(forward_origins, sub_forward_origins),
       sub_copy_jobs = coalesce(copy_jobs, sub_copy_jobs), sub_kafka_brokers = nullif(coalesce(kafka_brokers, sub_kafka_brokers), ''),
-      sub_archive_url = nullif(coalesce(archive_url, sub_archive_url), ''), sub_accept_ddl = coalesce(accept_ddl, sub_accept_ddl)
+      sub_archive_url = nullif(coalesce(archive_url, sub_archive_url), ''), sub_accept_ddl = coalesce(accept_ddl, sub_accept_ddl),
+    sub_max_deleted_rows = nullif(coalesce(max_deleted_rows, sub_max_deleted_rows), -1)
   WHERE sub_id = id;
   RETURN walbus.revise_subscription(id);
 END $$;
@@ -167,10 +181,10 @@ BEGIN
   RETURN walbus.revise_subscription(target.sub_id);
 END $$;
 
-CREATE OR REPLACE FUNCTION walbus.queue_copy(id oid, nspname name, relname name, replace boolean) RETURNS void LANGUAGE sql AS $$
-  INSERT INTO walbus.table_sync AS t (sub_id, nspname, relname, replace) VALUES (id, nspname, relname, replace)
+CREATE OR REPLACE FUNCTION walbus.queue_copy(id oid, nspname name, relname name, replace boolean, mend boolean = false) RETURNS void LANGUAGE sql AS $$
+  INSERT INTO walbus.table_sync AS t (sub_id, nspname, relname, replace, mend) VALUES (id, nspname, relname, replace, mend)
   ON CONFLICT ON CONSTRAINT table_sync_pkey
-  DO UPDATE SET status = 'i', token = t.token + 1, replace = excluded.replace OR t.replace AND t.status <> 'r',
+  DO UPDATE SET status = 'i', mend = excluded.mend, token = t.token + 1, replace = excluded.replace OR t.replace AND t.status <> 'r',
                 flowing = NOT excluded.replace AND (t.status = 'r' OR t.flowing)
 $$;
 
@@ -180,26 +194,29 @@ DECLARE
   id oid := (walbus.subscription_named(subscription_name)).sub_id;
 BEGIN
   UPDATE walbus.subscription SET sub_copy_request = CASE WHEN truncate THEN 'replace missing' ELSE 'missing' END
-  WHERE sub_id = id AND sub_copy_request IS DISTINCT FROM 'replace all';
+  WHERE sub_id = id AND coalesce(sub_copy_request, '') NOT LIKE '% all';
   RETURN true;
 END $$;
 
 CREATE OR REPLACE FUNCTION walbus.alter_subscription_resynchronize_table(subscription_name name, relation regclass, truncate boolean = true)
 RETURNS boolean LANGUAGE sql AS $$
   SELECT walbus.check_given('relation', relation), walbus.check_given('truncate', $3);
-  SELECT walbus.queue_copy((walbus.subscription_named(subscription_name)).sub_id, nspname, relname, $3) FROM walbus.name_of(relation);
+  SELECT walbus.queue_copy((walbus.subscription_named(subscription_name)).sub_id, nspname, relname, $3)
+  FROM walbus.source_of((walbus.subscription_named(subscription_name)).sub_id, relation);
   SELECT true;
 $$;
 
--- Starts over from the provider's present: the way back from a gap or a reset lane.
-CREATE OR REPLACE FUNCTION walbus.alter_subscription_resynchronize(subscription_name name) RETURNS boolean LANGUAGE plpgsql AS $$
+-- Starts over from the provider's present: the way back from a gap. With "mend", only rows that differ are written.
+CREATE OR REPLACE FUNCTION walbus.alter_subscription_resynchronize(subscription_name name, mend boolean = false) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
   id oid := (walbus.lock_subscription(subscription_name)).sub_id;
 BEGIN
   DELETE FROM walbus.reader_progress WHERE sub_id = id;
   DELETE FROM walbus.table_sync WHERE sub_id = id;
   DELETE FROM walbus.skip_request WHERE sub_id = id;
-  UPDATE walbus.subscription SET sub_stage = 'new', sub_copy_request = 'replace all', sub_provider_instance = NULL WHERE sub_id = id;
+  DELETE FROM walbus.held_transaction WHERE sub_id = id;
+  UPDATE walbus.subscription SET sub_stage = 'new', sub_copy_request = CASE WHEN mend THEN 'mend all' ELSE 'replace all' END,
+    sub_provider_instance = NULL, sub_start_lsn = NULL WHERE sub_id = id;
   RETURN walbus.revise_subscription(id);
 END $$;
 
@@ -227,6 +244,20 @@ BEGIN
   END IF;
   INSERT INTO walbus.skip_request VALUES (target.sub_id, chosen, sequence) ON CONFLICT DO NOTHING;
   RETURN walbus.revise_subscription(target.sub_id);
+END $$;
+
+-- Lets through what max_deleted_rows holds.
+CREATE OR REPLACE FUNCTION walbus.release_transaction(subscription name, sequence bigint) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+  id oid := (walbus.lock_subscription(subscription)).sub_id;
+BEGIN
+  UPDATE walbus.held_transaction SET released = true
+  WHERE sub_id = id AND EXISTS (SELECT FROM jsonb_each(sequences) WHERE value::bigint = sequence);
+  IF NOT FOUND THEN
+    PERFORM walbus.refuse(format('subscription %s holds no transaction %s', subscription, sequence),
+                          'Take the number from last_error in walbus.show_subscription_status().', 'undefined_object');
+  END IF;
+  RETURN walbus.revise_subscription(id);
 END $$;
 
 -- For apply, when it has asked the provider who it is.

@@ -34,7 +34,12 @@ CREATE TABLE walbus.local_node (
 -- The provider's side.
 
 -- A lane's row outlasts its sets, so that its epoch never goes back.
-CREATE TABLE walbus.lane (lane_name text PRIMARY KEY, epoch int NOT NULL DEFAULT 1);
+CREATE TABLE walbus.lane (
+  lane_name text PRIMARY KEY,
+  epoch int NOT NULL DEFAULT 1,
+  -- Everything after this is published in this epoch.
+  began_at pg_lsn
+);
 
 CREATE TABLE walbus.checkpoint (
   lane_name text PRIMARY KEY REFERENCES walbus.lane,
@@ -115,6 +120,40 @@ INSERT INTO walbus.report_mirror VALUES ('-infinity');
 
 CREATE TABLE walbus.excluded_role (role_id regrole PRIMARY KEY);
 
+CREATE TABLE walbus.followed_schema (
+  set_id oid REFERENCES walbus.replication_set ON DELETE CASCADE,
+  nspname name,
+  PRIMARY KEY (set_id, nspname)
+);
+
+-- The followed schemas as of the latest command.
+CREATE TABLE walbus.followed_object (kind text, id oid, part int, definition jsonb NOT NULL, PRIMARY KEY (kind, id, part));
+
+CREATE TYPE walbus.ddl_change AS (kind text, id oid, part int, old jsonb, new jsonb);
+
+CREATE TYPE walbus.ddl_step AS (rank int, command text, problem text);
+
+-- Tables that we gave REPLICA IDENTITY FULL.
+CREATE TABLE walbus.forced_identity (relid oid PRIMARY KEY);
+
+CREATE TABLE walbus.unfollowed_ddl (
+  id bigserial PRIMARY KEY,
+  ran_at timestamptz NOT NULL DEFAULT clock_timestamp(),
+  object text NOT NULL,
+  what text NOT NULL
+);
+
+-- A row while applications may not write here. With "whole", the database also defaults to read-only.
+CREATE TABLE walbus.fence (whole boolean NOT NULL, single boolean PRIMARY KEY DEFAULT true CHECK (single));
+
+-- This node has taken over from that one. It has what the way back needs.
+CREATE TABLE walbus.promotion (
+  from_instance uuid PRIMARY KEY,
+  promoted_at timestamptz NOT NULL DEFAULT clock_timestamp(),
+  lsn pg_lsn NOT NULL,
+  replication_sets text[] NOT NULL
+);
+
 -- The subscriber's side.
 
 CREATE TABLE walbus.health (
@@ -147,11 +186,14 @@ CREATE TABLE walbus.subscription (
   sub_kafka_brokers text,
   sub_archive_url text,
   sub_accept_ddl boolean NOT NULL,
+  sub_max_deleted_rows bigint,
+  -- The subscriber began with all up to here.
+  sub_start_lsn pg_lsn,
   -- The provider's clock minus ours.
   sub_clock_skew interval,
   sub_stage text NOT NULL DEFAULT 'new' CHECK (sub_stage IN ('new', 'copying', 'ready')),
   -- Which of the subscribed tables apply is to queue for a copy.
-  sub_copy_request text CHECK (sub_copy_request IN ('sequences', 'missing', 'replace missing', 'replace all')),
+  sub_copy_request text CHECK (sub_copy_request IN ('sequences', 'missing', 'replace missing', 'replace all', 'mend all')),
   sub_revision bigint NOT NULL DEFAULT 1,
   sub_running_revision bigint NOT NULL DEFAULT 0
 );
@@ -178,6 +220,8 @@ CREATE TABLE walbus.table_sync (
   relname name,
   status "char" NOT NULL DEFAULT 'i',
   replace boolean NOT NULL,
+  -- A replacement that writes only the rows that differ.
+  mend boolean NOT NULL DEFAULT false,
   -- It was replicating, and the copy removes no row: so the main reader keeps it up to the snapshot.
   flowing boolean NOT NULL DEFAULT false,
   -- Changes with each request and each attempt, so that an outdated copy cannot finish.
@@ -189,6 +233,40 @@ CREATE TABLE walbus.table_sync (
   -- The transactions that wrote the pieces of an unfinished parallel copy.
   piece_xids text[] NOT NULL DEFAULT '{}',
   PRIMARY KEY (sub_id, nspname, relname)
+);
+
+CREATE TABLE walbus.table_map (
+  sub_id oid REFERENCES walbus.subscription ON DELETE CASCADE,
+  nspname name,
+  relname name,
+  target regclass,
+  origin_column name,
+  -- By name, so that the function can be dropped and created again.
+  transform text,
+  PRIMARY KEY (sub_id, nspname, relname)
+);
+
+-- A main reader pauses once it has applied all up to the LSN, for as long as that session lasts and wants it.
+CREATE TABLE walbus.hold (
+  sub_id oid REFERENCES walbus.subscription ON DELETE CASCADE,
+  lane_name text,
+  lsn pg_lsn NOT NULL,
+  pid int NOT NULL,
+  reached boolean NOT NULL DEFAULT false,
+  PRIMARY KEY (sub_id, lane_name)
+);
+
+-- What max_deleted_rows has stopped.
+CREATE TABLE walbus.held_transaction (
+  sub_id oid REFERENCES walbus.subscription ON DELETE CASCADE,
+  lane_name text,
+  reader text,
+  sub_revision bigint NOT NULL,
+  lsn pg_lsn NOT NULL,
+  sequences jsonb NOT NULL,
+  reason text NOT NULL,
+  released boolean NOT NULL DEFAULT false,
+  PRIMARY KEY (sub_id, lane_name, reader)
 );
 
 -- What synchronize_structure adds after the rows.

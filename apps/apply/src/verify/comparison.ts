@@ -1,0 +1,219 @@
+// One table at both ends, each as its session's snapshot has it. Rows are spread over ranges by the hash of their key.
+// Each server sums the hashes of each range's rows, and only the rows of ranges that differ cross the network.
+import { randomInt } from 'node:crypto';
+import { STORAGE, type SourceTable } from '@walbus/catalog';
+import { type Session, identifier, identifiers, literal, qualified } from '@walbus/postgres';
+import { STAGED, columnsFor, stage, transfer } from '../copy/transfer';
+import type { Subscription } from '../subscription';
+import type { Table } from '../write/tables';
+import { type Kind, type Tolerance, toleranceFor } from './tolerance';
+
+const RANGES = { least: 64, most: 65_536, blocksEach: 4 };
+/** 64 MB. Progress is shown after each. */
+const CHUNK_BLOCKS = 8192;
+const DIFFERENCES = 'pg_temp.walbus_differences';
+
+export interface Sessions {
+  provider: Session;
+  subscriber: Session;
+}
+
+/** Gives the condition for some of a table's rows at one end. It stays good for a later comparison of that table. */
+export type Selection = (side: Side) => string;
+
+export interface Difference {
+  kind: Kind;
+  key: Record<string, string | null>;
+}
+
+interface Side {
+  session: Session;
+  id: number;
+  /** Ends in a condition. */
+  from: string;
+  /** By the subscriber's name for it, a column as it would read there. */
+  value: (name: string) => string;
+}
+
+const textOf = (values: string[]): string => `ROW(${values.join(', ')})::text COLLATE "C"`;
+const outputOf = (value: string): string => `CASE WHEN num_nulls(${value}) = 0 THEN format('%s', ${value}) END`;
+
+export class Comparison {
+  /** The provider's, as far as they have been read. */
+  rows = 0;
+  private readonly names: string[];
+  /** What tells rows apart. Without a key it is all of the row, and equal rows are counted. */
+  private readonly key: string[];
+  private readonly there: Side;
+  private readonly here: Side;
+
+  private constructor(
+    { provider, subscriber }: Sessions,
+    private readonly source: SourceTable,
+    private readonly table: Table,
+    readonly tolerance: Tolerance,
+    /** The columns whose type differs at the two ends. */
+    converted: string[],
+    private readonly hashesAlike: boolean,
+  ) {
+    const { names, values } = columnsFor(table, source);
+    this.names = names;
+    this.key = source.key.length > 0 ? source.key.filter((name) => names.includes(name)) : names;
+    const value = (name: string): string => {
+      const plain = values[names.indexOf(name)]!;
+      return converted.includes(name) ? `(${outputOf(plain)})::${table.column(name).type}` : plain;
+    };
+    const from = `${source.partitioned ? '' : 'ONLY '}${qualified(source)} AS source WHERE (${source.filter ?? 'true'})`;
+    this.there = { session: provider, id: source.id, from, value };
+    this.here = {
+      session: subscriber,
+      id: table.id,
+      from: `${table.only} AS source WHERE ${table.scope}`,
+      value: identifier,
+    };
+  }
+
+  /** Within a transaction on the subscriber, which takes no other comparison. */
+  static async of(
+    sessions: Sessions,
+    subscription: Subscription,
+    source: SourceTable,
+    table: Table,
+  ): Promise<Comparison> {
+    const { provider, subscriber } = sessions;
+    // As on the provider, so that names in values come qualified.
+    await subscriber.run(`SET LOCAL search_path = ''`);
+    const columns = table.writable(source.columns);
+    const converted = await provider.value<string[]>(
+      `SELECT ARRAY(SELECT name FROM unnest($2::text[], $3::text[]) AS given (name, type) JOIN pg_attribute ON attrelid = $1 AND attname = name
+        WHERE CASE WHEN type <> format_type(atttypid, atttypmod) AND type !~ '\\.' THEN to_regtype(type) IS NOT NULL END)`,
+      [source.id, columns.map(({ name }) => name), columns.map(({ type }) => type)],
+    );
+    const probe = `SELECT current_setting('server_encoding') || hashtextextended('a text of several words', 1)`;
+    const alike = (await provider.value(probe)) === (await subscriber.value(probe));
+    const tolerance = await toleranceFor(provider, subscriber, subscription, source, table);
+    return new Comparison(sessions, source, table, tolerance, converted!, alike);
+  }
+
+  /** Undefined if the two are equal. */
+  async differingRanges(onProgress?: (share: number) => void): Promise<Selection | undefined> {
+    const sizes = await Promise.all([this.there, this.here].map(blocksOf));
+    const wanted = Math.max(...sizes.map(({ all }) => all)) / RANGES.blocksEach;
+    const count = Math.min(Math.max(2 ** Math.ceil(Math.log2(wanted + 1)), RANGES.least), RANGES.most);
+    const seed = randomInt(2 ** 31);
+    const rangeOf = ({ value }: Side): string => `(${this.hash(this.key.map(value), seed)} & ${count - 1})::int`;
+    const balance = new Array<bigint>(count).fill(0n);
+    const sum = async (side: Side, { longest }: Blocks, sign: bigint): Promise<void> => {
+      for (let first = 0; first === 0 || first < longest; first += CHUNK_BLOCKS) {
+        const last = first + CHUNK_BLOCKS >= longest;
+        const blocks = `${first > 0 ? `AND source.ctid >= '(${first},0)'` : ''} ${last ? '' : `AND source.ctid < '(${first + CHUNK_BLOCKS},0)'`}`;
+        const ranges = await side.session.rows<{ range: number; rows: string; hash: string }>(
+          `SELECT ${rangeOf(side)} AS range, count(*) AS rows, sum(${this.hash(this.names.map(side.value), seed)}) AS hash
+            FROM ${side.from} ${blocks} GROUP BY 1`,
+        );
+        for (const { range, hash } of ranges) balance[range]! += sign * BigInt(hash);
+        if (side !== this.there) continue;
+        for (const { rows } of ranges) this.rows += Number(rows);
+        if (!last) onProgress?.((first + CHUNK_BLOCKS) / longest);
+      }
+    };
+    await Promise.all([sum(this.there, sizes[0]!, 1n), sum(this.here, sizes[1]!, -1n)]);
+    if (balance.every((each) => each === 0n)) return undefined;
+    const bits = balance.map((each) => (each === 0n ? 0 : 1)).join('');
+    return (side) => `get_bit(B'${bits}', ${rangeOf(side)}) = 1`;
+  }
+
+  /** Fetches the provider's rows in the selection, and pairs them with ours. What follows works on those that differ. */
+  async narrowTo(selection: Selection = () => 'false'): Promise<void> {
+    const { there, here, names, table } = this;
+    await stage(here.session, table, names);
+    const { values } = columnsFor(table, this.source);
+    await transfer(
+      there.session,
+      `SELECT ${values.join(', ')} FROM ${there.from} AND ${selection(there)}`,
+      here.session,
+      STAGED,
+    );
+    // An identity column that is generated always takes a given value only in an insert.
+    const paired = textOf([...this.key, ...names.filter((name) => table.column(name).fixed)].map(identifier));
+    const numbered = (from: string): string => `(
+      SELECT tableoid AS relation, ctid AS place, ${paired} AS paired, row_number() OVER (PARTITION BY ${paired}) AS nth,
+        ${textOf(names.map(identifier))} AS body, ARRAY[${this.key.map((name) => outputOf(identifier(name))).join(', ')}]::text[] AS key
+      FROM ${from})`;
+    await here.session.run(`CREATE TABLE ${DIFFERENCES} ON COMMIT DROP AS
+      SELECT CASE WHEN ours.place IS NULL THEN 'missing' WHEN theirs.place IS NULL THEN 'extra' ELSE 'changed' END AS kind,
+        coalesce(ours.key, theirs.key) AS key, ours.relation, ours.place AS ours, theirs.place AS theirs
+      FROM ${numbered(`${here.from} AND ${selection(here)}`)} ours FULL JOIN ${numbered(STAGED)} theirs USING (paired, nth)
+      WHERE ours.body IS DISTINCT FROM theirs.body;
+      ANALYZE ${DIFFERENCES}`);
+  }
+
+  async counts(): Promise<Record<Kind, number>> {
+    const text = `SELECT json_object_agg(kind, rows) FROM (SELECT kind, count(*) AS rows FROM ${DIFFERENCES} GROUP BY 1) kinds`;
+    return { missing: 0, changed: 0, extra: 0, ...(await this.here.session.value<object>(text)) };
+  }
+
+  /** The first that are not tolerated. */
+  async list(limit: number): Promise<Difference[]> {
+    const rows = await this.here.session.rows<{ kind: Kind; key: (string | null)[] }>(
+      `SELECT kind, key FROM ${DIFFERENCES} WHERE kind <> ALL ($1) ORDER BY length(key[1]), key, kind LIMIT $2`,
+      [Object.keys(this.tolerance), limit],
+    );
+    return rows.map(({ kind, key }) => ({ kind, key: Object.fromEntries(this.key.map((name, i) => [name, key[i]!])) }));
+  }
+
+  /** One that an index can answer. Undefined for a table without a key. */
+  byKeys(differences: Difference[]): Selection | undefined {
+    if (this.source.key.length === 0 || differences.some(({ key }) => Object.values(key).includes(null)))
+      return undefined;
+    const keys = differences.map(({ key }) => `(${this.key.map((name) => literal(key[name]!)).join(', ')})`);
+    return ({ value }) => `(${this.key.map(value).join(', ')}) IN (${keys.join(', ')})`;
+  }
+
+  /** Gives how many rows it wrote. */
+  async mend(): Promise<number> {
+    const { names, table } = this;
+    const ours = '(t.tableoid, t.ctid) = (d.relation, d.ours)';
+    const assigned = names
+      .filter((name) => !table.column(name).fixed)
+      .map((name) => `${identifier(name)} = c.${identifier(name)}`);
+    const pairs = `${DIFFERENCES} d JOIN ${STAGED} c ON c.ctid = d.theirs`;
+    const statements: Record<Kind, string | false> = {
+      extra: `DELETE FROM ${table.only} AS t USING ${DIFFERENCES} d WHERE ${ours} AND`,
+      changed:
+        assigned.length > 0 && `UPDATE ${table.only} AS t SET ${assigned.join(', ')} FROM ${pairs} WHERE ${ours} AND`,
+      missing: `INSERT INTO ${table.name} ${names.length > 0 ? `(${identifiers(names)})` : ''} OVERRIDING SYSTEM VALUE
+        SELECT ${names.map((name) => `c.${identifier(name)}`).join(', ')} FROM ${pairs} WHERE`,
+    };
+    // The table's own triggers may count on the usual path.
+    await this.here.session.run('SET LOCAL search_path TO DEFAULT');
+    let rows = 0;
+    for (const [kind, statement] of Object.entries(statements)) {
+      if (statement && !(kind in this.tolerance))
+        rows += (await this.here.session.run(`${statement} d.kind = $1`, [kind])).rowCount!;
+    }
+    return rows;
+  }
+
+  /** The quick hash depends on the encoding and the processor. */
+  private hash(values: string[], seed: number): string {
+    if (this.hashesAlike) return `hashtextextended(${textOf(values)}, ${seed})`;
+    return `('x' || md5(convert_to(${seed} || ${textOf(values)}, 'UTF8')))::bit(64)::bigint`;
+  }
+}
+
+interface Blocks {
+  all: number;
+  /** Of one partition. 0 before 14, where a range of blocks is found only by reading them all. */
+  longest: number;
+}
+
+async function blocksOf({ session, id }: Side): Promise<Blocks> {
+  const [blocks] = await session.rows<Blocks>(
+    `SELECT coalesce(sum(blocks), 0)::float8 AS all,
+        coalesce(max(blocks) FILTER (WHERE current_setting('server_version_num')::int >= 140000), 0)::float8 AS longest
+      FROM (SELECT pg_relation_size(oid) / current_setting('block_size')::int AS blocks ${STORAGE}) files`,
+    [id],
+  );
+  return blocks!;
+}

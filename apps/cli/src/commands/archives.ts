@@ -1,0 +1,60 @@
+import { Option } from 'commander';
+import { database, json, needs, sets } from '../flags';
+import * as read from '../values';
+import { command, program } from './define';
+
+command(
+  'snapshot',
+  'dump some sets of one lane, with the state from which their stream goes on',
+  () => import('../snapshot'),
+  'snapshot',
+  [
+    database('provider'),
+    sets(),
+    new Option('--out <folder>', "where to write; an archiver serves its folder's snapshot/").makeOptionMandatory(),
+    json(),
+    needs('database'),
+  ],
+);
+
+const diffs = program.command('diffs').description('work with an archive and its files');
+const diffTools = () => import('../diffs');
+const out = (): Option => new Option('-o, --out <file>', 'instead of standard output; compressed if it ends in .gz');
+const moment = (flags: string, description: string): Option =>
+  new Option(flags, description).argParser(read.time).makeOptionMandatory();
+const LOCATION = ['<archive>', 'its folder or URL'] as const;
+
+command(
+  'simplify',
+  'reduce full history to one change for each row or object',
+  diffTools,
+  'simplify',
+  [out()],
+  diffs,
+).argument('<files...>', 'in order');
+command('merge', 'join diffs, keeping their full history', diffTools, 'merge', [out()], diffs).argument(
+  '<files...>',
+  'in order',
+);
+command(
+  'extract',
+  'make one diff for a span of time',
+  diffTools,
+  'extract',
+  [moment('--from <time>', 'after this'), moment('--to <time>', 'up to this'), out()],
+  diffs,
+).argument(...LOCATION);
+command('check', 'look for gaps and damage; exit 1 if there are any', diffTools, 'check', [json()], diffs).argument(
+  ...LOCATION,
+);
+command(
+  'follow',
+  'print each diff as it appears',
+  diffTools,
+  'follow',
+  [
+    new Option('--state <file>', 'where to resume from; it is updated after each diff'),
+    new Option('--once', 'stop at the newest diff'),
+  ],
+  diffs,
+).argument(...LOCATION);

@@ -1,0 +1,119 @@
+import { tmpdir } from 'node:os';
+import {
+  database,
+  flag,
+  guarded,
+  kafka,
+  needs,
+  node,
+  serving,
+  sets,
+  thresholds,
+  toggle,
+  topicSettings,
+} from '../flags';
+import { RELEASE } from '../release';
+import * as services from '../services';
+import * as read from '../values';
+import { command } from './define';
+
+command('decoder', "publish a provider's transactions to Kafka", services.decoder, 'runDecoder', [
+  database('provider'),
+  kafka(),
+  topicSettings(),
+  flag('--spool-dir <folder>', 'where large transactions wait for their commit').default(
+    tmpdir(),
+    'the temporary folder',
+  ),
+  serving(9471),
+  needs('database'),
+  needs('kafka'),
+]);
+
+command('apply', "run a subscriber's subscriptions", services.apply, 'runApply', [
+  database('subscriber'),
+  kafka(),
+  flag(
+    '--synchronous-commit <mode>',
+    'with off, a crash of the subscriber takes back the last moments, to be applied again',
+  )
+    .choices(['local', 'off'])
+    .default('local'),
+  serving(9472),
+  needs('database'),
+]);
+
+command(
+  'archiver',
+  'write some sets of one lane as numbered diffs, or mirror an archive; and serve it',
+  services.archiver,
+  'runArchiver',
+  [
+    flag('--dir <folder>', 'where the archive lies').makeOptionMandatory(),
+    kafka(),
+    node(),
+    sets(),
+    flag('--interval <time>', 'the span of a diff', read.wholeSeconds).default(60, '60s'),
+    flag(
+      '--max-interval <time>',
+      'how often an empty diff appears when idle (default: the interval)',
+      read.wholeSeconds,
+    ),
+    flag('--keep <time or number>', 'prune diffs older than this, or all but this many', read.keep),
+    flag('--continue-from <state>', 'in an empty folder, go on from this state file'),
+    flag('--format <format>', 'osc needs --database').choices(['jsonl', 'osc']).default('jsonl'),
+    database('OpenStreetMap API database'),
+    flag('--upstream <url>', 'mirror this archive, and read no Kafka'),
+    guarded(),
+    serving(9473),
+    needs('kafka', 'upstream'),
+    needs('node', 'upstream'),
+    (archiver) => {
+      const {
+        format,
+        interval,
+        maxInterval = interval,
+      } = archiver.opts<{ format: string; interval: number; maxInterval?: number }>();
+      if (format === 'osc') needs('database', 'upstream')(archiver);
+      // Not in the flag's parser, whose message would repeat a token.
+      if (!/^\s*https?:\/\//i.test(archiver.opts<{ upstream?: string }>().upstream ?? 'http://'))
+        archiver.error('error: --upstream is not an HTTP URL');
+      if (maxInterval < interval) archiver.error('error: --max-interval is less than --interval');
+    },
+  ],
+);
+
+command(
+  'monitor',
+  'watch replication through its topics: a status API, metrics and a web page',
+  services.monitor,
+  'runMonitor',
+  [kafka(true), thresholds(), guarded(), serving(9474), needs('kafka')],
+);
+
+command(
+  'fanout',
+  "republish some sets of one lane as a keyed topic for each table, in Debezium's format",
+  services.fanout,
+  'runFanout',
+  [
+    kafka(),
+    node().makeOptionMandatory(),
+    sets(),
+    flag('--group <id>', 'the consumer group that keeps its position (default: by node and sets)'),
+    flag('--partitions <number>', 'for new topics', read.count).default(1),
+    topicSettings().slice(1),
+    toggle('--schemas', 'put the schema in each key and value'),
+    toggle('--transactions', 'mark where each transaction begins and ends'),
+    toggle('--truncates', 'send truncates too'),
+    toggle('--unknown-types', 'send columns of types that Debezium does not know, as the bytes of their text'),
+    toggle('--snapshot', 'in a new group, send the existing rows first; needs --database'),
+    database('provider'),
+    serving(9475),
+    needs('kafka'),
+    (fanout) => {
+      if (fanout.getOptionValue('snapshot')) needs('database')(fanout);
+      fanout.setOptionValue('release', RELEASE);
+    },
+  ],
+);

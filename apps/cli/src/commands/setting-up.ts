@@ -1,0 +1,67 @@
+import { Option } from 'commander';
+import { database, flag, json, kafka, needs, node, sets, topicSettings } from '../flags';
+import * as read from '../values';
+import { command } from './define';
+
+command(
+  'demo',
+  'replicate a small bank between throwaway servers, through two crashes',
+  () => import('../demo'),
+  'demo',
+  [
+    new Option('--duration <time>', 'how long the transfers run').argParser(read.duration).default(20_000, '20s'),
+    new Option('--keep', 'stay up afterwards, and print commands to try'),
+  ],
+);
+
+command('init', 'install or upgrade schema walbus in a database', () => import('../init'), 'init', [
+  database('database'),
+  flag('--node <name>', 'also make the database a node of this name', read.name),
+  new Option('--print-sql', 'print the script, and connect to nothing'),
+  json(),
+  needs('database', 'printSql'),
+]);
+
+command(
+  'doctor',
+  'check a database and Kafka, and print what mends each finding',
+  () => import('../doctor'),
+  'doctor',
+  [
+    database('provider or subscriber'),
+    new Option('--as <role>', 'what it is to be (default: what it is, or else a provider)').choices([
+      'provider',
+      'subscriber',
+    ]),
+    kafka(),
+    topicSettings(),
+    json(),
+    needs('database'),
+  ],
+);
+
+command(
+  'topics',
+  "print a node's topics and ACLs or, with --kafka, create the topics",
+  () => import('../topics'),
+  'topics',
+  [
+    node(),
+    sets(['default', 'default_insert_only', 'ddl_sql']),
+    database('provider, in place of --node and --set'),
+    kafka(),
+    topicSettings(),
+    new Option('--print', "print commands for Kafka's own tools"),
+    new Option('--strimzi <cluster>', 'print resources for Strimzi'),
+    json(),
+    needs('node', 'database'),
+  ],
+);
+
+command(
+  'uninstall',
+  'remove schema walbus, with its slots, publications, origins and triggers',
+  () => import('../uninstall'),
+  'uninstall',
+  [database('database'), needs('database')],
+);

@@ -1,0 +1,154 @@
+// Moves writing from a provider to its subscriber. The subscriber is fenced first and opened last, in the transaction
+// that ends its subscription, and the provider is opened again only if that surely has not committed. So at no moment
+// are both writable, and a second run can tell from the two databases what is left to do.
+import { WalbusError, explain, within } from '@walbus/errors';
+import { printable } from '../columns';
+import { forcePromotion } from './force';
+import { leftBehind } from './left-behind';
+import { type Link, type Node, drain, findLink, openNode, promote } from './nodes';
+import { Pooler } from './pooler';
+import { prepareWayBack, subscribeBack } from './way-back';
+
+const CATCH_UP_MS = 60_000;
+
+interface Options {
+  from?: string;
+  to: string;
+  dryRun?: boolean;
+  maxPause: number;
+  pgbouncer?: string;
+  reverse: boolean;
+  force?: boolean;
+  kafka?: string[];
+  json?: boolean;
+}
+
+interface Outcome {
+  promoted: boolean;
+  leftBehind?: string[];
+  pauseSeconds?: number;
+  completeThrough?: string | null;
+  notes: string[];
+}
+
+export async function cutover(options: Options): Promise<void> {
+  const to = await openNode(options.to, '--to');
+  const outcome: Outcome = options.force
+    ? await forcePromotion(to, options)
+    : await handOver(await openNode(options.from!, '--from'), to, options);
+  if (options.json) return console.log(JSON.stringify(outcome));
+  const lines = [...(outcome.leftBehind ?? []).map((what) => `Left behind: ${what}`), ...outcome.notes];
+  console.log(lines.map(printable).join('\n'));
+}
+
+async function handOver(from: Node, to: Node, options: Options): Promise<Outcome> {
+  const link = await findLink(to, from);
+  const pooler = options.pgbouncer ? await Pooler.open(options.pgbouncer, [from, to]) : undefined;
+  const outcome: Outcome = { promoted: !options.dryRun, notes: [] };
+  if (link) {
+    outcome.leftBehind = await leftBehind(from, to, link.sets);
+    if (options.reverse) await prepareWayBack(from, to, link.sets, options.dryRun);
+    if (options.dryRun)
+      return {
+        ...outcome,
+        notes: [`Node ${to.node} is ready to take over from node ${from.node}. Nothing was changed.`],
+      };
+    outcome.pauseSeconds = await pauseAndPromote(from, to, link, pooler, options.maxPause);
+  } else await checkPromoted(from, to);
+  const pause =
+    outcome.pauseSeconds === undefined
+      ? 'An earlier run promoted it'
+      : `Writing paused for ${outcome.pauseSeconds.toFixed(2)} s`;
+  outcome.notes.push(`Node ${to.node} takes writes, and node ${from.node} is read-only. ${pause}.`);
+  if (options.dryRun) return outcome;
+  if (!link) await pooler?.switchOver();
+  await from.session.run('DELETE FROM walbus.promotion');
+  if (options.reverse) outcome.notes.push(...(await subscribeBack(from, to)));
+  return outcome;
+}
+
+async function checkPromoted(from: Node, to: Node): Promise<void> {
+  const promoted = await to.session.value(
+    'SELECT NOT EXISTS (SELECT FROM walbus.fence) FROM walbus.promotion WHERE from_instance = $1',
+    [from.instance],
+  );
+  if (promoted && (await from.session.value('SELECT whole FROM walbus.fence'))) return;
+  throw new WalbusError(
+    `node ${to.node} has no subscription to node ${from.node}`,
+    'Give the provider as --from, and its subscriber as --to.',
+  );
+}
+
+async function pauseAndPromote(
+  from: Node,
+  to: Node,
+  link: Link,
+  pooler: Pooler | undefined,
+  maxPause: number,
+): Promise<number> {
+  let began = Date.now();
+  const wasReadOnly = await to.session.value('SELECT whole FROM walbus.fence');
+  try {
+    await fenceSubscriber(from, to, link);
+    // Twice, since much may have been written during the first.
+    for (let round = 0; round < 2; round++) await drain(from, to, link, began + CATCH_UP_MS);
+    const deadline = (began = Date.now()) + maxPause;
+    await pooler?.pause(deadline);
+    await fenceProvider(from, deadline);
+    await drain(from, to, link, deadline);
+    const sequences = (await from.session.value<string>('SELECT walbus.sequence_values()::text'))!;
+    await to.session.run(`BEGIN; ${timeoutUntil(deadline)}`);
+    await promote(to, link, sequences);
+  } catch (error) {
+    to.session.close();
+    await reopen(from, pooler).catch((cause) =>
+      Promise.reject(
+        within(`after "${explain(error).message}", node ${from.node} may still be read-only`, cause, 'Run this again.'),
+      ),
+    );
+    const hint = /timeout/.test(explain(error).message)
+      ? 'End long and prepared transactions, or allow a longer --max-pause.'
+      : undefined;
+    throw within(`gave up, and node ${from.node} takes writes`, error, hint);
+  }
+  await to.session
+    .run('COMMIT')
+    .catch((error) =>
+      Promise.reject(within(`node ${to.node} may or may not have been promoted`, error, 'Run this again.')),
+    );
+  // Sessions that began under that default would keep it.
+  if (wasReadOnly) await to.session.run('SELECT walbus.end_other_sessions()');
+  await pooler?.switchOver();
+  return (Date.now() - began) / 1000;
+}
+
+const timeoutUntil = (deadline: number): string =>
+  `SET LOCAL statement_timeout = ${Math.max(1, Math.ceil(deadline - Date.now()))}`;
+
+async function fenceSubscriber(from: Node, to: Node, { sets }: Link): Promise<void> {
+  const names = await from.session.value<string[]>(
+    `SELECT ARRAY(SELECT format('%I.%I', nspname, relname) FROM walbus.subscribed_tables($1))`,
+    [sets],
+  );
+  await to.session.transaction(async () => {
+    await to.session.run(timeoutUntil(Date.now() + CATCH_UP_MS));
+    await to.session.run('SELECT walbus.fence_tables($1)', [names]);
+  });
+}
+
+async function fenceProvider({ session }: Node, deadline: number): Promise<void> {
+  await session.run('SELECT walbus.default_to_read_only()');
+  await session.run(
+    `${timeoutUntil(deadline)}; SELECT walbus.end_other_sessions(); SELECT walbus.fence_tables(ARRAY(SELECT DISTINCT relid::regclass FROM walbus.tables))`,
+  );
+}
+
+async function reopen({ session }: Node, pooler: Pooler | undefined): Promise<void> {
+  if (await session.value('SELECT whole FROM walbus.fence')) {
+    // The subscriber's sequences may have been set back, so they are sent anew.
+    await session.run('SELECT walbus.unfence(); DELETE FROM walbus.sequence_state');
+    // Those that began meanwhile would stay read-only.
+    await session.run('SELECT walbus.end_other_sessions()');
+  }
+  await pooler?.resume();
+}
