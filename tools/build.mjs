@@ -1,6 +1,6 @@
 // Bundles the bin, the benchmark or the tests' set-up. esbuild emits no decorator metadata: injection names its tokens.
 import { execFileSync } from 'node:child_process';
-import { readFileSync, writeFileSync } from 'node:fs';
+import { chmodSync, readFileSync, writeFileSync } from 'node:fs';
 import ts from 'typescript';
 import { build } from 'esbuild';
 
@@ -62,6 +62,7 @@ await build({
 if (outfile === 'dist/bundle.js') {
   const banner = { js: '#!/usr/bin/env node' };
   await build({ entryPoints: ['apps/cli/src/launch.ts'], outfile: 'dist/walbus.js', format: 'cjs', banner });
+  chmodSync('dist/walbus.js', 0o755);
   execFileSync(process.execPath, ['dist/walbus.js', '--version'], { env: { WALBUS_BUILD_CODE_CACHE: '1' } });
 
   // The transport uses the application's own Nest, and the one copy of the client.

@@ -284,3 +284,16 @@ tests:
       - eval_time: 30m
         alertname: WalbusMonitorMissing
         exp_alerts: []
+  - interval: 1m
+    input_series: [{ series: 'walbus_apply_transaction_held{subscription="from_shop"}', values: '0+0x9 1+0x9' }]
+    alert_rule_test:
+      - eval_time: 5m
+        alertname: WalbusTransactionHeld
+        exp_alerts: []
+      - eval_time: 12m
+        alertname: WalbusTransactionHeld
+        exp_alerts:
+          - exp_labels: { subscription: from_shop, severity: critical }
+            exp_annotations:
+              summary: Subscription from_shop holds a mass delete or a truncate
+              runbook_url: docs/runbook.md#walbustransactionheld

@@ -7,9 +7,10 @@ import { backlogs } from './backlogs';
 import { fanout } from './fanout';
 import { lanes } from './lanes';
 import { memory } from './memory';
+import { cutover, verify } from './operations';
 import { progressRow } from './progress-row';
 
-const PARTS = { backlogs, memory, lanes, 'progress-row': progressRow, archiver, fanout };
+const PARTS = { backlogs, memory, lanes, 'progress-row': progressRow, archiver, fanout, verify, cutover };
 
 async function main() {
   const { values, positionals } = parseArgs({

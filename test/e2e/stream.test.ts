@@ -37,6 +37,7 @@ beforeAll(async () => {
     'INSERT INTO whole VALUES (1), (2); DELETE FROM whole WHERE id = 1; TRUNCATE low; TRUNCATE log RESTART IDENTITY',
   );
   await provider.sql(`SELECT walbus.replicate_ddl_command('UPDATE public.orders SET qty = 4')`);
+  await provider.sql(`SELECT walbus.emit('ddl_sql', 'paid', '{}')`);
   await provider.delivered();
 });
 

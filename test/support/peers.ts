@@ -13,6 +13,7 @@ function peersFor(postgres) {
     'python3-psycopg2': '/usr/lib/python3/dist-packages/psycopg2',
     'python3-confluent-kafka': '/usr/lib/python3/dist-packages/confluent_kafka',
     prometheus: '/usr/bin/promtool',
+    pgbouncer: '/usr/sbin/pgbouncer',
     chromium: '/usr/bin/chromium',
   };
 }

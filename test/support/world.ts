@@ -15,6 +15,13 @@ export function useWorld(settings = {}) {
       sites.push(await Site.create(server, label, options));
       return sites.at(-1);
     },
+    /** The same database on a physical copy of its server. */
+    async copyOf(site, standby?) {
+      servers.push(await site.server.copy(standby));
+      sites.push(new Site(servers.at(-1), site.name, servers.at(-1).url(site.name), site.kafka));
+      await sites.at(-1).reconnect();
+      return sites.at(-1);
+    },
     /** A provider and a subscriber with their services running, and `schema` on both. */
     async pair(schema = '', { decoder = [], apply = [] } = {}) {
       const [provider, subscriber] = [await world.site('provider'), await world.site('subscriber')];
@@ -49,6 +56,24 @@ export function useWorld(settings = {}) {
 export async function expectEqual({ provider, subscriber }, ...tables) {
   await provider.delivered();
   for (const table of tables) expect(await subscriber.contents(table)).toEqual(await provider.contents(table));
+}
+
+/** Both the definitions in schema public and the rows. Gives the tables. */
+export async function expectSameSchema(pair) {
+  const { provider, subscriber } = pair;
+  await provider.delivered();
+  await subscriber.synced();
+  const [here, there] = await Promise.all(
+    [provider, subscriber].map(async ({ server, url }) =>
+      (await server.client('pg_dump', ['-s', '-n', 'public', '--no-publications', url]).finished())
+        .split('\n')
+        .filter((line) => !/^(--|\\|$)|walbus_|REPLICA IDENTITY FULL/.test(line)),
+    ),
+  );
+  expect(there).toEqual(here);
+  const tables = await provider.column(`SELECT relid::regclass::text FROM walbus.tables ORDER BY 1`);
+  await expectEqual(pair, ...tables);
+  return tables;
 }
 
 /** 64 kB that PostgreSQL stores out of line. */

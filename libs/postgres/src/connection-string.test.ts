@@ -17,3 +17,19 @@ test.each(['hunter2', "host=x password='hunter2", 'mysql://ann:hunter2@db/x', 'p
     expect(() => readConnectionString(text)).toThrow(/^the connection string (?!.*hunter2)/);
   },
 );
+
+test.each([
+  'postgres://ann@db1:5433,[::1]:5434/shop',
+  'postgres://ann@db1:5433,[::1]:5434?dbname=shop',
+  'postgres:///shop?host=db1,::1&port=5433,5434&user=ann',
+  `host='db1, ::1' port=5433,5434 dbname=shop user=ann`,
+])('reads the servers in %j', (text) => {
+  expect(readConnectionString(text)).toMatchObject({
+    user: 'ann',
+    database: 'shop',
+    servers: [
+      { host: 'db1', port: 5433 },
+      { host: '::1', port: 5434 },
+    ],
+  });
+});

@@ -22,13 +22,18 @@ export class Postgres {
     private readonly options: SpawnOptions,
   ) {}
 
-  static async start(settings: Record<string, string> = {}, version?: number): Promise<Postgres> {
-    const [programs, folder, user] = [await postgresPrograms(version), scratchFolder(), serverUser()];
+  /** `fill` is the program that writes the data folder, with its arguments. */
+  private static async create(programs: string, [fill, ...args]: [string, ...string[]]): Promise<Postgres> {
+    const [folder, user] = [scratchFolder(), serverUser()];
     if (IS_ROOT) chownSync(folder, user.uid!, user.gid!);
     const options = { ...user, cwd: folder, env: { PATH: process.env.PATH, LC_ALL: 'C' } };
-    const postgres = new Postgres(programs, folder, await freePort(), options);
-    const initdb = ['-D', folder, '-U', 'postgres', '-A', 'trust', '-E', 'UTF8', '--no-locale', '--no-sync'];
-    await new Child(join(programs, 'initdb'), initdb, options).finished();
+    await new Child(join(programs, fill), ['-D', folder, '--no-sync', ...args], options).finished();
+    return new Postgres(programs, folder, await freePort(), options);
+  }
+
+  static async start(settings: Record<string, string> = {}, version?: number): Promise<Postgres> {
+    const initdb = ['-U', 'postgres', '-A', 'trust', '-E', 'UTF8', '--no-locale'];
+    const postgres = await Postgres.create(await postgresPrograms(version), ['initdb', ...initdb]);
     await postgres.resume({
       port: String(postgres.port),
       listen_addresses: '127.0.0.1',
@@ -40,6 +45,14 @@ export class Postgres {
       ...settings,
     });
     return postgres;
+  }
+
+  /** From a base backup. Given a name, it is a standby with a slot of that name. */
+  async copy(standby?: string): Promise<Postgres> {
+    const source = standby ? [`${this.url()}?application_name=${standby}`, '-R', '-C', '-S', standby] : [this.url()];
+    const copy = await Postgres.create(this.programs, ['pg_basebackup', '-c', 'fast', '-d', ...source]);
+    await copy.resume({ port: String(copy.port) });
+    return copy;
   }
 
   get pid(): number {

@@ -182,7 +182,7 @@ async function writePiece(
     shared.metrics.copiedRows.inc({ subscription: subscription.name }, rows);
   };
   if (!table) {
-    await session.run(`CREATE TABLE ${STAGED} (body jsonb) ON COMMIT DROP`);
+    await session.run(`CREATE TEMP TABLE ${STAGED} (body jsonb) ON COMMIT DROP`);
     await transfer(source, `SELECT ${asJson(copy.columns)} FROM ${from}`, session, STAGED, count);
     return transformAll(session, tables.transformOf(copy)!, subscription.provider, STAGED);
   }

@@ -20,7 +20,7 @@ export function columnsFor(table: Table, source: SourceTable): { names: string[]
 
 export async function stage(session: Session, table: Table, names: string[]): Promise<void> {
   await session.run(
-    `CREATE TABLE ${STAGED} ON COMMIT DROP AS SELECT ${identifiers(names)} FROM ${table.only} WITH NO DATA`,
+    `CREATE TEMP TABLE ${STAGED} ON COMMIT DROP AS SELECT ${identifiers(names)} FROM ${table.only} WITH NO DATA`,
   );
 }
 

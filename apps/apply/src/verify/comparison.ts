@@ -140,7 +140,7 @@ export class Comparison {
       SELECT tableoid AS relation, ctid AS place, ${paired} AS paired, row_number() OVER (PARTITION BY ${paired}) AS nth,
         ${textOf(names.map(identifier))} AS body, ARRAY[${this.key.map((name) => outputOf(identifier(name))).join(', ')}]::text[] AS key
       FROM ${from})`;
-    await here.session.run(`CREATE TABLE ${DIFFERENCES} ON COMMIT DROP AS
+    await here.session.run(`CREATE TEMP TABLE ${DIFFERENCES} ON COMMIT DROP AS
       SELECT CASE WHEN ours.place IS NULL THEN 'missing' WHEN theirs.place IS NULL THEN 'extra' ELSE 'changed' END AS kind,
         coalesce(ours.key, theirs.key) AS key, ours.relation, ours.place AS ours, theirs.place AS theirs
       FROM ${numbered(`${here.from} AND ${selection(here)}`)} ours FULL JOIN ${numbered(STAGED)} theirs USING (paired, nth)

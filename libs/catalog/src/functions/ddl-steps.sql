@@ -19,7 +19,7 @@ $$;
 
 CREATE OR REPLACE FUNCTION walbus.naming_steps(what text, old jsonb, new jsonb) RETURNS SETOF walbus.ddl_step LANGUAGE sql STABLE AS $$
   SELECT walbus.step(20, new->'schema' IS DISTINCT FROM old->'schema' AND new IS NOT NULL, 'DO %L',
-                     format('BEGIN IF to_regnamespace(%L) IS NULL THEN CREATE SCHEMA %I; END IF; END', quote_ident(new->>'schema'), new->>'schema'))
+                     format('BEGIN IF to_regnamespace(%L) IS NULL THEN CREATE SCHEMA %I; END IF; END', quote_ident(new->>'schema'), coalesce(new->>'schema', '')))
   UNION ALL
   SELECT walbus.step(22, new->'schema' <> old->'schema' AND NOT (what = 'SEQUENCE' AND new ? 'root'),
                      'ALTER %s %s%s SET SCHEMA %I', what, old->>'label', old->>'arguments', coalesce(new->>'schema', ''))

@@ -1,0 +1,128 @@
+import knex from 'knex';
+import { howTo, urlsOf } from '../support/how-to';
+import { expectSameSchema, useWorld } from '../support/world';
+
+const world = useWorld();
+const [follow, migrate, list] = howTo('follow-ddl', 3);
+
+async function following(schema = '') {
+  const pair = await world.link(schema);
+  await follow(urlsOf(pair));
+  return pair;
+}
+
+test('the how-to: a table, its rows and a filled column arrive, and a view is reported', async () => {
+  const pair = await following();
+  expect(await migrate(urlsOf(pair))).toMatch(/WARNING.*does not carry.*large_invoices/);
+  expect(await list(urlsOf(pair))).toMatch(/public.large_invoices +\| CREATE VIEW\n\(1 row\)/);
+  await pair.provider.sql('DROP VIEW large_invoices');
+  await expectSameSchema(pair);
+  expect(await pair.subscriber.contents('invoices')).toHaveLength(2);
+});
+
+test("Knex's migrations replicate, up and down", async () => {
+  const pair = await following();
+  const migrations = {
+    '1_users': {
+      async up(db) {
+        await db.schema.createTable('users', (table) => {
+          table.increments();
+          table.string('email').notNullable().unique();
+          table.enu('role', ['guest', 'staff'], { useNative: true, enumName: 'role' }).defaultTo('guest');
+          table.timestamps(true, true);
+        });
+        await db('users').insert([{ email: 'a@example.org' }, { email: 'b@example.org', role: 'staff' }]);
+      },
+      down: (db) => db.schema.dropTable('users').raw('DROP TYPE role'),
+    },
+    '2_posts': {
+      async up(db) {
+        await db.schema.createTable('posts', (table) => {
+          table.bigIncrements();
+          table.integer('author').references('users.id').onDelete('CASCADE').index();
+          table.string('score').checkLength('<', 9);
+        });
+        await db('posts').insert({ author: 1, score: '12' });
+      },
+      down: (db) => db.schema.dropTable('posts'),
+    },
+    '3_reshape': {
+      async up(db) {
+        await db.schema.alterTable('users', (table) => {
+          table.renameColumn('email', 'address');
+          table.uuid('token').defaultTo(db.fn.uuid());
+        });
+        await db.schema.alterTable('posts', (table) => table.text('score').notNullable().defaultTo('0').alter());
+        await db.schema.renameTable('posts', 'articles');
+        await db('articles').update({ score: '13' });
+      },
+      down: (db) =>
+        db.schema.renameTable('articles', 'posts').alterTable('users', (table) => table.dropColumn('token')),
+    },
+  };
+  const migrationSource = {
+    getMigrations: async () => Object.keys(migrations),
+    getMigrationName: (name) => name,
+    getMigration: async (name) => migrations[name],
+  };
+  const db = knex({ client: 'pg', connection: pair.provider.url, migrations: { migrationSource } });
+  try {
+    await db.migrate.latest();
+    expect(await expectSameSchema(pair)).toEqual(['articles', 'knex_migrations', 'knex_migrations_lock', 'users']);
+    await db.migrate.rollback();
+    expect(await expectSameSchema(pair)).toEqual(['knex_migrations', 'knex_migrations_lock']);
+  } finally {
+    await db.destroy();
+  }
+  expect(await pair.provider.sql('SELECT * FROM walbus.unfollowed_ddl')).toEqual([]);
+});
+
+test.each(
+  Object.entries({
+    'columns, amid rows': [
+      `INSERT INTO t VALUES (3, 'c'); ALTER TABLE t ADD n int NOT NULL DEFAULT 7; UPDATE t SET n = 8 WHERE id = 1;
+       ALTER TABLE t RENAME v TO "v ""2"; INSERT INTO t VALUES (4, 'd', 9); ALTER TABLE t ALTER n TYPE bigint, ALTER n DROP DEFAULT;
+       ALTER TABLE t DROP "v ""2"; DELETE FROM t WHERE id = 2; ALTER TABLE t ADD twice bigint GENERATED ALWAYS AS (n * 2) STORED`,
+      `DO $$ BEGIN EXECUTE 'ALTER TABLE t ADD at timestamptz DEFAULT now()'; INSERT INTO t (id, n) VALUES (5, 5); END $$`,
+      `BEGIN; ALTER TABLE t ADD gone int; ROLLBACK`,
+      `BEGIN; SAVEPOINT s; DROP TABLE t; ROLLBACK TO s; ALTER TABLE t RENAME TO u; CREATE TABLE t (LIKE u INCLUDING ALL);
+       INSERT INTO t (id, n) SELECT id, n FROM u; COMMIT`,
+    ],
+    'rewrites that cannot be repeated': [
+      `ALTER TABLE t ADD r float8 DEFAULT random(), ADD s serial; UPDATE t SET v = 'z' WHERE id = 1`,
+      `ALTER TABLE t ALTER v TYPE int USING ascii(v); INSERT INTO t VALUES (3, 3)`,
+      `CREATE TABLE snapshot AS SELECT * FROM t; UPDATE snapshot SET v = 0 WHERE id = 3`,
+    ],
+    'keys, constraints and indexes': [
+      `ALTER TABLE t DROP CONSTRAINT t_pkey; UPDATE t SET v = 'x' WHERE id = 1; ALTER TABLE t ADD PRIMARY KEY (v); UPDATE t SET id = 9`,
+      `CREATE TABLE c (id int GENERATED ALWAYS AS IDENTITY, v text REFERENCES t DEFERRABLE, CHECK (id > 0)); INSERT INTO c (v) VALUES ('x')`,
+      `CREATE INDEX CONCURRENTLY lowered ON t (lower(v)) WHERE id > 0`,
+      `ALTER INDEX lowered RENAME TO low; ALTER TABLE c ADD CONSTRAINT small CHECK (id < 99) NOT VALID; ALTER TABLE c VALIDATE CONSTRAINT small`,
+      `ALTER TABLE c DROP CONSTRAINT c_v_fkey, ALTER id SET GENERATED BY DEFAULT; DROP INDEX low; DELETE FROM c`,
+    ],
+    'enums, domains and functions': [
+      `CREATE TYPE mood AS ENUM ('sad', 'glad'); CREATE DOMAIN small AS int DEFAULT 1 CHECK (VALUE < 9);
+       CREATE FUNCTION one() RETURNS int LANGUAGE sql IMMUTABLE AS 'SELECT 1'; CREATE TYPE pair AS (a int, b mood);
+       ALTER TABLE t ADD m mood DEFAULT 'sad', ADD s small, ADD o int DEFAULT one(), ADD p pair`,
+      `ALTER TYPE mood ADD VALUE 'calm' BEFORE 'glad'`,
+      `UPDATE t SET m = 'calm', p = (1, 'calm'); ALTER TYPE mood RENAME VALUE 'sad' TO 'blue'; INSERT INTO t (id, m) VALUES (3, 'blue')`,
+      `ALTER TYPE mood RENAME TO temper; DROP DOMAIN small CASCADE`,
+    ],
+    partitions: [
+      `CREATE TABLE p (id int PRIMARY KEY, v text) PARTITION BY RANGE (id); CREATE TABLE p1 PARTITION OF p FOR VALUES FROM (0) TO (10);
+       INSERT INTO p VALUES (1, 'a'); CREATE INDEX ON p (v)`,
+      `CREATE TABLE p2 (LIKE p); INSERT INTO p2 VALUES (11, 'b'); ALTER TABLE p ATTACH PARTITION p2 FOR VALUES FROM (10) TO (20);
+       UPDATE p SET id = 12 WHERE id = 1; ALTER TABLE p ADD n int DEFAULT 1`,
+      `ALTER TABLE p DETACH PARTITION p2; UPDATE p2 SET v = 'c'; INSERT INTO p VALUES (2); DROP TABLE p1`,
+    ],
+  }),
+)('%s', async (_, scripts) => {
+  const pair = await following('CREATE TABLE t (id int PRIMARY KEY, v text)');
+  await pair.provider.sql(`INSERT INTO t VALUES (1, 'a'), (2, 'b')`);
+  for (const script of scripts) {
+    await pair.provider.sql(script);
+    await expectSameSchema(pair);
+  }
+  expect(await pair.provider.sql('SELECT * FROM walbus.unfollowed_ddl')).toEqual([]);
+  expect(await pair.subscriber.sql('SELECT * FROM walbus.conflicts')).toEqual([]);
+});
