@@ -33,14 +33,6 @@ groups:
         annotations:
           summary: 'Subscription {{ $labels.subscription }} holds a mass delete or a truncate'
           runbook_url: docs/runbook.md#walbustransactionheld
-      - alert: WalbusTransactionHeld
-        expr: walbus_apply_transaction_held == 1
-        for: 15s
-        labels:
-          severity: critical
-        annotations:
-          summary: 'Subscription {{ $labels.subscription }} holds a mass delete or a truncate'
-          runbook_url: docs/runbook.md#walbustransactionheld
       - alert: WalbusLinkDegraded
         expr: walbus_link_state == 1
         for: 15m

@@ -26,7 +26,7 @@ SET LOCAL lc_monetary = 'C';
 SET LOCAL xmloption = content;
 `;
 
-export async function* undoScript(context: Context, session: Session): AsyncGenerator<string> {
+export async function* undoScript(context: Context, session: Session): AsyncGenerator<string, void, void> {
   const { id, name, revision, provider: node, sets } = context.subscription;
   if (!context.hasKafka) throw new WalbusError('the held transaction must be read from Kafka', 'Give --kafka.');
   const { signal } = new AbortController();
@@ -88,7 +88,7 @@ class Restorer {
     for (const deleted of deletes.values()) yield* this.undelete(deleted);
   }
 
-  private async *undelete(deleted: Delete[]): AsyncGenerator<string> {
+  private async *undelete(deleted: Delete[]): AsyncGenerator<string, void, void> {
     const key = Object.keys(deleted[0]!.key);
     if (key.length === 0) {
       // Without a key, the change has the whole row.
