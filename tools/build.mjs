@@ -7,6 +7,7 @@ import { build } from 'esbuild';
 const [entry, outfile] = {
   bin: ['apps/cli/src/main.ts', 'dist/bundle.js'],
   bench: ['test/bench/main.ts', 'tmp/bench.js'],
+  faults: ['test/faults/main.ts', 'tmp/faults.js'],
   tests: ['test/support/global-setup.ts', 'tmp/global-setup.js'],
 }[process.argv[2] ?? 'bin'];
 

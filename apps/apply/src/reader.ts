@@ -1,7 +1,7 @@
 // Turns a lane's steps into transactions on the subscriber. Small provider transactions share one; a large one, or one
 // with more than rows in it, has its own. Either way a commit holds whole transactions, and the position after them.
 import { Feed } from '@walbus/bus';
-import { WalbusError, explain } from '@walbus/errors';
+import { WalbusError, crashPoint, explain } from '@walbus/errors';
 import {
   GapError,
   type Lsn,
@@ -273,8 +273,11 @@ export class Reader {
       try {
         await target.begin(progress);
         await target.writeRows(batch);
+        crashPoint('apply.rows-written');
         await progress.store(target.session, last.transaction.origin);
+        crashPoint('apply.progress-stored');
         await target.commit(last.lsn, last.transaction.time);
+        crashPoint('apply.committed');
       } catch (error) {
         throw await this.batchFailure(batch, error);
       }

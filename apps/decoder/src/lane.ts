@@ -1,6 +1,7 @@
 // Leads one lane. The slot is confirmed only up to a mark that every topic has acknowledged and the provider has
 // stored as the checkpoint, so whatever is lost here can be decoded again.
 import { PROVIDER_SETTINGS } from '@walbus/catalog';
+import { crashPoint } from '@walbus/errors';
 import { type ReplicationStream, type Session, connect } from '@walbus/postgres';
 import { Catalog, type CatalogEntry, type Checkpoint, LaneWriter, type Lsn, NO_LSN, formatLsn } from '@walbus/records';
 import { type Attempt, pause, together } from '@walbus/service';
@@ -127,10 +128,13 @@ class Leader {
       const { checkpoint, through } = this.unconfirmed;
       this.unconfirmed = undefined;
       await this.topics.flush();
+      crashPoint('decoder.mark-acknowledged');
       await storeCheckpoint(session, lane, checkpoint);
+      crashPoint('decoder.checkpoint-stored');
       // A standby's copy of the slot must not get ahead of its copy of the checkpoint.
       await this.standbys.waitForPresent(signal);
       this.stream.confirm(checkpoint.lsn);
+      crashPoint('decoder.slot-confirmed');
 
       for (const [set, { offset }] of Object.entries(checkpoint.topics)) context.metrics.sequence.set({ set }, offset);
       if (through) context.metrics.committedThrough.set({ lane: lane.lane }, Date.parse(through) / 1000);

@@ -4,7 +4,7 @@ import { Inject, Injectable } from '@nestjs/common';
 import { Bus, Group, type Guard, latestMarks, sourceOf, startingPosition } from '@walbus/bus';
 import { dumpSets } from '@walbus/catalog';
 import { type Bookmark, type Delivery, GroupBookmark, type Whole, definer, deliveries } from '@walbus/client';
-import { WalbusError, describe } from '@walbus/errors';
+import { WalbusError, crashPoint, describe } from '@walbus/errors';
 import { LaneTransport } from '@walbus/nest';
 import { GapError, otherDatabase, setTopic, topicPrefix } from '@walbus/records';
 import { type Attempt, Host, type Job, childOf, metricsOf, pause, supervise } from '@walbus/service';
@@ -133,6 +133,7 @@ export class Fanout implements Job {
       for (const whole of wholes) await write(whole);
       const reached = run.at(-1)!.position;
       await outlet.flush(() => {
+        crashPoint('fanout.acknowledged');
         bookmark.reach(reached);
         metrics.transactions.inc(wholes.length);
         for (const [set, { offset }] of Object.entries(reached.topics)) metrics.offset.set({ set }, offset);

@@ -1,7 +1,7 @@
 // Appends to one topic with one request in flight. The first batch that may not lie where its records say it does
 // ends the appender: nothing is retried, and its owner starts over from what the topic really holds.
 import { setTimeout as sleep } from 'node:timers/promises';
-import { WalbusError } from '@walbus/errors';
+import { WalbusError, crashPoint } from '@walbus/errors';
 import { type Offset, type Sink, offsetBy } from '@walbus/records';
 import { BatchWriter } from './batch';
 import type { Bus } from './bus';
@@ -66,6 +66,7 @@ export class Appender implements Sink {
     for (let batch; !this.failure && (batch = this.batches.shift());) {
       try {
         const landed = await this.bus.produce(this.topic, batch.finish(Date.now()));
+        crashPoint('decoder.batch-produced');
         if (landed !== this.acknowledged) {
           const message = `someone else wrote to topic ${this.topic} at offset ${this.acknowledged}`;
           throw new WalbusError(message, 'If this repeats, let only the decoder of this node write to it.', true);

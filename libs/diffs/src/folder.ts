@@ -4,7 +4,7 @@ import { EventEmitter, once } from 'node:events';
 import { mkdirSync, openSync } from 'node:fs';
 import { mkdir, open, readFile, readdir, rename, rm, rmdir } from 'node:fs/promises';
 import { dirname, join } from 'node:path';
-import { WalbusError, within } from '@walbus/errors';
+import { WalbusError, crashPoint, within } from '@walbus/errors';
 import { tryLock } from 'fs-native-extensions';
 import { unlessAbsent } from './source';
 import { MAX_SEQUENCE, type State, formatState, parseState, pathOf } from './state';
@@ -98,7 +98,9 @@ export class Folder {
     if (sequence > MAX_SEQUENCE) throw new WalbusError(`${this.dir} has used up its numbers`, 'Start a new archive.');
     for (const name of ['numbered', 'next']) await writeText(join(this.work, name), [text]);
     await syncFolder(this.work);
+    crashPoint('archiver.diff-written');
     await rename(join(this.work, 'next'), join(this.work, 'committed'));
+    crashPoint('archiver.diff-committed');
     await syncFolder(this.work);
     await this.finish();
   }
@@ -113,6 +115,7 @@ export class Folder {
     await rename(join(this.work, 'diff'), join(this.dir, pathOf(state.sequence, state.format))).catch(unlessAbsent);
     await rename(join(this.work, 'numbered'), join(this.dir, pathOf(state.sequence, 'state'))).catch(unlessAbsent);
     await syncFolder(leaf);
+    crashPoint('archiver.diff-placed');
     await rename(committed, join(this.dir, 'state.txt'));
     await syncFolder(this.dir);
     this.announce(state);

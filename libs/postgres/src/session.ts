@@ -4,6 +4,7 @@ import { WalbusError, explain, within } from '@walbus/errors';
 import { Client, type QueryResult, type QueryResultRow } from 'pg';
 import { from as copyFrom, to as copyTo } from 'pg-copy-streams';
 import { type Connection, readConnectionString } from './connection-string';
+import { watchLiveness } from './liveness';
 import { literal } from './quote';
 
 /** Values must read and print alike on every server, and no limit meant for applications may cut replication short. */
@@ -31,9 +32,14 @@ const FIXED_SETTINGS = {
   synchronous_commit: 'local',
   client_min_messages: 'warning',
   jit: 'off',
+  // So that the server soon lets go of what a vanished machine has locked.
+  tcp_keepalives_idle: '10',
+  tcp_keepalives_interval: '2',
+  tcp_keepalives_count: '5',
 };
 
 const MAX_PREPARED = 2000;
+const PROBE_MS = 15_000;
 
 const ignore = (): void => undefined;
 
@@ -52,6 +58,7 @@ export interface SessionOptions {
 export class Session {
   private readonly prepared = new Map<string, string>();
   private lost: Error | undefined;
+  private awaiting = (): boolean => false;
   private latest: Promise<unknown> = Promise.resolve();
 
   constructor(private readonly client: Client) {
@@ -62,9 +69,14 @@ export class Session {
     return this.client.connection.stream as Socket;
   }
 
-  /** A pooler greets with a process id of its own. */
-  isPooled(backendPid: number | undefined): boolean {
-    return Reflect.get(this.client, 'processID') !== backendPid;
+  /** As the greeting gave it. A pooler makes one up. */
+  get pid(): number {
+    return Reflect.get(this.client, 'processID') as number;
+  }
+
+  /** It is the server's turn. */
+  get awaitsServer(): boolean {
+    return this.awaiting();
   }
 
   /** One statement, or without values several. Gives the last one's result. */
@@ -103,11 +115,15 @@ export class Session {
   }
 
   copyIn(text: string): Writable & { rowCount: number } {
-    return this.client.query(copyFrom(text));
+    const stream = this.client.query(copyFrom(text));
+    this.awaiting = () => stream.writableNeedDrain || (stream.writableEnded && !stream.writableFinished);
+    return stream;
   }
 
   copyOut(text: string): Readable {
-    return this.client.query(copyTo(text));
+    const stream = this.client.query(copyTo(text));
+    this.awaiting = () => stream.readable && stream.readableLength === 0 && !stream.isPaused();
+    return stream;
   }
 
   /** Never waits for the server, which may be gone. */
@@ -118,7 +134,12 @@ export class Session {
 
   /** Jobs may share a session, and the driver wants one query at a time. */
   private inTurn<T>(query: () => Promise<T>): Promise<T> {
-    const start = (): Promise<T> => (this.lost ? Promise.reject(this.lost) : query());
+    const start = (): Promise<T> => {
+      if (this.lost) return Promise.reject(this.lost);
+      let answered = false;
+      this.awaiting = () => !answered;
+      return query().finally(() => (answered = true));
+    };
     const result = this.latest.then(start);
     this.latest = result.then(ignore, ignore);
     return result;
@@ -126,6 +147,13 @@ export class Session {
 }
 
 export async function connect(connectionString: string, options: SessionOptions): Promise<Session> {
+  const session = await findPrimary(connectionString, options);
+  const probing = (): SessionOptions => ({ name: options.name, signal: AbortSignal.timeout(PROBE_MS) });
+  if (!options.bare) watchLiveness(session, () => findPrimary(connectionString, probing()));
+  return session;
+}
+
+async function findPrimary(connectionString: string, options: SessionOptions): Promise<Session> {
   const { servers, ...connection } = readConnectionString(connectionString);
   if (!servers) return negotiate(connection, options);
   const failures: string[] = [];
@@ -168,6 +196,8 @@ async function open(connection: Connection, options: SessionOptions): Promise<Se
   const session = new Session(client);
   // Not `close`: the driver never settles a connection attempt that it was told to end.
   const cut = (): void => void session.socket.destroy();
+  // The driver's own limit ends with the greeting.
+  const limit = setTimeout(cut, PROBE_MS);
   signal?.addEventListener('abort', cut);
   client.on('end', () => signal?.removeEventListener('abort', cut));
   try {
@@ -183,7 +213,10 @@ async function open(connection: Connection, options: SessionOptions): Promise<Se
     return session;
   } catch (error) {
     session.close();
-    throw within(`cannot connect to database ${client.database} at ${client.host}:${client.port}`, error);
+    const place = `cannot connect to database ${client.database} at ${client.host}:${client.port}`;
+    throw Object.assign(within(place, error), { cause: error });
+  } finally {
+    clearTimeout(limit);
   }
 }
 

@@ -29,6 +29,7 @@ export async function jarsOf(name: string, artifacts: string[], leftOut: string[
       '-B',
       '-q',
       'dependency:copy-dependencies',
+      `-Dmaven.repo.local=${join(CACHE, 'maven-repository')}`,
       '-DoutputDirectory=jars',
       `-DexcludeGroupIds=${String(leftOut)}`,
     ];

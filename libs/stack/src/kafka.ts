@@ -31,6 +31,9 @@ export async function kafkaProgram(
   ]);
 }
 
+/** Further listeners, settings and arguments for formatting, on top of the plain ones. */
+type Extra = Partial<Record<'listeners' | 'advertised' | 'settings' | 'format', string[]>>;
+
 /** A throwaway broker on loopback. */
 export class Kafka {
   private broker!: Child;
@@ -40,20 +43,35 @@ export class Kafka {
     readonly address: string,
   ) {}
 
-  /** Further listeners, settings and arguments for formatting come on top of the plain ones. */
-  static async start(extra: Partial<Record<'listeners' | 'settings' | 'format', string[]>> = {}): Promise<Kafka> {
+  static async start(extra: Extra = {}): Promise<Kafka> {
+    return (await Kafka.cluster([extra]))[0]!;
+  }
+
+  /** The brokers' ids count from 1. */
+  static async cluster(brokers: Extra[]): Promise<Kafka[]> {
+    const controllers = await Promise.all(brokers.map(async () => `127.0.0.1:${await freePort()}`));
+    const cluster = randomBytes(16).toString('base64url');
+    return Promise.all(brokers.map((extra, i) => Kafka.join(cluster, controllers, i + 1, extra)));
+  }
+
+  private static async join(cluster: string, controllers: string[], id: number, extra: Extra): Promise<Kafka> {
     const kafka = new Kafka(scratchFolder(), `127.0.0.1:${await freePort()}`);
-    const controller = `127.0.0.1:${await freePort()}`;
+    const listeners = [
+      `PLAINTEXT://${kafka.address}`,
+      `CONTROLLER://${controllers[id - 1]}`,
+      ...(extra.listeners ?? []),
+    ];
     const settings = [
       'process.roles=broker,controller',
-      'node.id=1',
-      `controller.quorum.voters=1@${controller}`,
-      `listeners=${[`PLAINTEXT://${kafka.address}`, `CONTROLLER://${controller}`, ...(extra.listeners ?? [])].join(',')}`,
+      `node.id=${id}`,
+      `controller.quorum.voters=${String(controllers.map((address, i) => `${i + 1}@${address}`))}`,
+      `listeners=${String(listeners)}`,
+      `advertised.listeners=${String(extra.advertised ? [listeners[0], ...extra.advertised] : listeners)}`,
       ...(extra.settings ?? []),
       'controller.listener.names=CONTROLLER',
       `log.dirs=${join(kafka.folder, 'data')}`,
       'auto.create.topics.enable=false',
-      'offsets.topic.replication.factor=1',
+      `offsets.topic.replication.factor=${controllers.length}`,
       'offsets.topic.num.partitions=1',
       'group.initial.rebalance.delay.ms=0',
       'log.cleaner.dedupe.buffer.size=8388608',
@@ -61,7 +79,7 @@ export class Kafka {
       'broker.session.timeout.ms=6000',
     ];
     writeFileSync(kafka.settings, settings.join('\n'));
-    const format = ['format', `--cluster-id=${randomBytes(16).toString('base64url')}`, '--config', kafka.settings];
+    const format = ['format', `--cluster-id=${cluster}`, '--config', kafka.settings];
     await (await kafkaProgram('kafka.tools.StorageTool', [...format, ...(extra.format ?? [])])).finished();
     await kafka.resume();
     return kafka;
@@ -71,8 +89,8 @@ export class Kafka {
     return this.broker.pid;
   }
 
-  async halt(): Promise<void> {
-    await this.broker.stop('SIGTERM');
+  async halt(how: 'fast' | 'crash' = 'fast'): Promise<void> {
+    await this.broker.stop(how === 'fast' ? 'SIGTERM' : 'SIGKILL');
   }
 
   async resume(): Promise<void> {

@@ -22,9 +22,9 @@ export class Service {
     return this.earlierOutput + this.process.output;
   }
 
-  resume(): void {
+  resume(once: NodeJS.ProcessEnv = {}): void {
     this.earlierOutput += this.process?.output ?? '';
-    const env = { ...process.env, ...this.env };
+    const env = { ...process.env, ...this.env, ...once };
     // With our own flags for Node, so that --cpu-prof reaches the services.
     this.process = new Child(process.execPath, [...process.execArgv, ...this.command, '--port', String(this.port)], {
       env,

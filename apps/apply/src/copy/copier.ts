@@ -5,6 +5,7 @@
 //   u  catching up a second reader applies what came after the snapshot
 //   r  ready       handed to the main reader, at exactly its position
 import { Bus, sendReport } from '@walbus/bus';
+import { crashPoint } from '@walbus/errors';
 import type { Session } from '@walbus/postgres';
 import { type Lsn, parseLsn } from '@walbus/records';
 import { type Attempt, childOf, pause } from '@walbus/service';
@@ -104,6 +105,7 @@ async function catchUp(context: Context, session: Session, lane: string, signal:
   }
   await session.transaction(async () => {
     await readTo(await mainLsn('FOR NO KEY UPDATE'));
+    crashPoint('copy.caught-up');
     await session.run(
       `UPDATE walbus.table_sync SET status = 'r' WHERE sub_id = $1 AND lane_name = $2 AND status = 'u'`,
       [id, lane],

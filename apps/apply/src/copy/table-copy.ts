@@ -1,7 +1,7 @@
 // COPY from a provider's snapshot into the subscriber. A table's rows and its new state commit together. Only an
 // empty table is filled in pieces, and each piece leaves its transaction id, so that a new attempt can take it back.
 import { STORAGE, type Snapshot, type SourceTable, joinSnapshot, openTable } from '@walbus/catalog';
-import { type WalbusError, explain, within } from '@walbus/errors';
+import { type WalbusError, crashPoint, explain, within } from '@walbus/errors';
 import { type Session, identifiers, literal } from '@walbus/postgres';
 import { tableLabel } from '@walbus/records';
 import { childOf, pause, together } from '@walbus/service';
@@ -161,9 +161,11 @@ async function copyPiece(
   await target.beginCopy();
   await writePiece(context, snapshot, source, target, job, `${from} WHERE (${job.copy.filter ?? 'true'})${blocks}`);
   await source.run('ROLLBACK TO piece; RELEASE piece');
+  crashPoint('copy.rows-written');
   const note = `UPDATE walbus.table_sync SET piece_xids = piece_xids || pg_current_xact_id()::xid::text WHERE ${claimOf(id, job.copy)}`;
   if ((await target.session.run(job.whole ? markCopied(id, job) : note)).rowCount === 0) throw new Superseded();
   await target.commit(snapshot.lsn, snapshot.time);
+  crashPoint('copy.committed');
 }
 
 async function writePiece(

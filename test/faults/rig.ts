@@ -1,0 +1,87 @@
+// Every service, with standbys, on three brokers. They reach each server through a relay.
+import { Kafka, Postgres, Service, freePort, until } from '@walbus/stack';
+import { startArchiver } from '../support/archives';
+import { Relay } from '../support/relay';
+import { BIN, Site } from '../support/site';
+import { Bank, FILL, SCHEMA } from './bank';
+import { createDisk } from './disk';
+
+async function startCluster() {
+  const relays = await Promise.all([1, 2, 3].map(async () => Relay.to(await freePort())));
+  const brokers = await Kafka.cluster(
+    relays.map(({ port, target }) => ({
+      listeners: [`RELAYED://127.0.0.1:${target}`],
+      advertised: [`RELAYED://127.0.0.1:${port}`],
+      settings: [
+        'listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,RELAYED:PLAINTEXT',
+        'default.replication.factor=3',
+        'min.insync.replicas=2',
+      ],
+    })),
+  );
+  return { brokers, relays };
+}
+
+export async function startRig(random) {
+  const { brokers, relays } = await startCluster();
+  const kafka = String(relays.map(({ port }) => `127.0.0.1:${port}`));
+  const network = { Kafka: relays };
+  const [provider, subscriber] = [await startSite('provider'), await startSite('subscriber')];
+  async function startSite(label) {
+    const site = await Site.create(await Postgres.start(), label, { kafka });
+    await site.sql(SCHEMA);
+    network[label] = [await Relay.to(site.server.port)];
+    return site;
+  }
+  const relayed = (site, [{ port }]) => site.url.replace(/:\d+/, `:${port}`);
+  const [providerUrl, subscriberUrl] = [relayed(provider, network.provider), relayed(subscriber, network.subscriber)];
+  await provider.sql(`SELECT walbus.replication_set_add_table('default_insert_only', 'history');
+                      SELECT walbus.replication_set_add_all_tables('default', '{public}')`);
+
+  const disks = { spool: await createDisk(), archive: await createDisk() };
+  const sets = ['--set', 'default,default_insert_only'];
+  const start = async (command, ...args) => (await Service.start([BIN, command, '--kafka', kafka, ...args])).ready();
+  const twice = async (...args) => [await start(...args), await start(...args)];
+  const services = {
+    decoder: await twice('decoder', '--database', providerUrl, '--spool-dir', disks.spool.path),
+    apply: await twice('apply', '--database', subscriberUrl),
+    fanout: [await start('fanout', '--node', provider.name, ...sets)],
+    monitor: [await start('monitor')],
+  };
+  const archive = await startArchiver(provider, sets, `${disks.archive.path}/archive`);
+  services.archiver = [await archive.service.ready()];
+  await subscriber.subscribe({ url: providerUrl });
+  await provider.sql(FILL);
+  const bank = new Bank(provider, subscriber, random);
+
+  // For what must get through whatever the relays do.
+  const direct = { name: provider.name, kafka: brokers[0].address };
+  const leads = (name) => (service) => provider.metric(service, new RegExp(`^walbus_${name}_leader`));
+  return {
+    ...{ brokers, network, provider, subscriber, disks, services, archive, bank, direct, random },
+
+    leader: (name) =>
+      until(`a leading ${name}`, async () => {
+        const leading = await Promise.all(services[name].map(leads(name)));
+        return services[name].length === 1 ? services[name][0] : services[name][leading.indexOf(1)];
+      }),
+
+    /** Until the subscriber shows a transfer that begins after this call. */
+    async flows() {
+      const { tickets } = bank;
+      await until('a new transfer on the subscriber', () => bank.seen.ticket > tickets, 180_000);
+    },
+
+    /** Until every service is ready, and the archive and fanout have come as far as the present. */
+    async settled() {
+      await this.flows();
+      for (const service of Object.values(services).flat()) await service.ready();
+      await archive.caughtUp();
+      const offset = await provider.metric(await this.leader('decoder'), /^walbus_decoder_offset.*"default"/);
+      await until(
+        'fanout',
+        async () => (await provider.metric(services.fanout[0], /^walbus_fanout_offset.*"default"/)) >= offset,
+      );
+    },
+  };
+}
