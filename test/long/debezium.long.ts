@@ -213,6 +213,8 @@ test("Debezium's JDBC sink fills a database from our topics", async () => {
   await site.sql(
     `UPDATE items SET c2 = id WHERE id % 2 = 0; UPDATE items SET id = -id WHERE id % 7 = 0; DELETE FROM items WHERE id % 5 = 3`,
   );
+  // Like Debezium, fanout drops the trailing zeros of a numeric without a scale.
+  await site.sql('UPDATE items SET c6 = trim_scale(c6)');
   const connect = (await debeziumSink(sink, `${site.name}.public.items`))();
   try {
     await until('the sink', async () => (await sink.digest('items')) === (await site.digest('items'))).catch(() =>

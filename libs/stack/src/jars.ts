@@ -28,7 +28,8 @@ export async function jarsOf(name: string, artifacts: string[], leftOut: string[
     const args = [
       '-B',
       '-q',
-      'dependency:copy-dependencies',
+      // By its full name, or a repository that cannot be reached would read as an unknown plugin.
+      'org.apache.maven.plugins:maven-dependency-plugin:2.8:copy-dependencies',
       `-Dmaven.repo.local=${join(CACHE, 'maven-repository')}`,
       '-DoutputDirectory=jars',
       `-DexcludeGroupIds=${String(leftOut)}`,
