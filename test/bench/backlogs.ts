@@ -3,7 +3,9 @@ import { writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { scratchFolder, until } from '@walbus/stack';
 import { Site } from '../support/site';
+import { keepInOrder } from '../support/ways';
 import { cpuSeconds, medians, peakMegabytes, report, requireEqual, startServer, timed } from './measure';
+import { subscribeBuiltIn, subscribePglogical } from './peers';
 
 export const TABLES = ['pgbench_accounts', 'pgbench_branches', 'pgbench_tellers', 'pgbench_history', 'bulk'];
 
@@ -53,47 +55,49 @@ export const settle = async (provider) => {
   });
 };
 
-export async function backlogs(kafka, { names = Object.keys(BACKLOGS), size, runs }) {
-  const [providing, subscribing] = [await startServer(), await startServer()];
+/** With `ordered`, each table of each subscriber has a replica trigger. */
+export async function backlogs(kafka, { names = Object.keys(BACKLOGS), size, runs, pglogical }, ordered = false) {
+  const preload = pglogical ? { shared_preload_libraries: 'pglogical', max_worker_processes: '20' } : {};
+  const [providing, subscribing] = [await startServer(preload), await startServer(preload)];
   const provider = await bank(providing, 'provider', kafka.address);
-  const [ours, builtIn] = [
-    await bank(subscribing, 'walbus', kafka.address),
-    await bank(subscribing, 'builtin', kafka.address),
-  ];
-
-  await provider.sql(
-    `CREATE PUBLICATION peer FOR TABLE finish, ${TABLES}; SELECT walbus.replication_set_add_all_tables('default', '{public}')`,
-  );
-  await builtIn.sql(
-    `CREATE SUBSCRIPTION peer CONNECTION '${provider.url}' PUBLICATION peer WITH (copy_data = false, enabled = false)`,
-  );
+  const subscriber = async (label) => {
+    const site = await bank(subscribing, label, kafka.address);
+    if (ordered) await keepInOrder(site, TABLES);
+    return site;
+  };
+  const ours = await subscriber('walbus');
+  await provider.sql(`SELECT walbus.replication_set_add_all_tables('default', '{public}')`);
   await Promise.all([provider.startDecoder(), ours.startApply()]);
   await ours.subscribe(provider, 'synchronize_data := false');
   const services = [provider.decoder, ours.apply];
-  const stopOurs = () => Promise.all(services.map((service) => service.process.stop('SIGTERM')));
-  const serverCpu = () => [providing, subscribing, kafka].map(({ pid }) => cpuSeconds(pid));
-
-  let finish = 0;
-  const arrived = (site) =>
-    until('the backlog', () => site.value('SELECT true FROM finish WHERE id = $1', [finish]), 900_000);
-  const drains = {
-    async builtIn() {
-      const seconds = await timed(() => builtIn.sql('ALTER SUBSCRIPTION peer ENABLE').then(() => arrived(builtIn)));
-      const cpu = serverCpu();
-      await settle(provider);
-      await builtIn.sql('ALTER SUBSCRIPTION peer DISABLE');
-      return { seconds, cpu };
-    },
-    async ours() {
-      const seconds = await timed(() => (services.forEach((service) => service.resume()), arrived(ours)));
-      const cpu = serverCpu();
-      const used = services.map(({ process: { pid } }) => ({ cpu: cpuSeconds(pid), peak: peakMegabytes(pid) }));
-      await settle(provider);
-      await stopOurs();
-      return { seconds, cpu, used };
+  const contenders = {
+    'built-in': await subscribeBuiltIn(provider, await subscriber('builtin')),
+    ...(pglogical && { pglogical: await subscribePglogical(provider, await subscriber('pglogical')) }),
+    walbus: {
+      site: ours,
+      start: () => services.forEach((service) => service.resume()),
+      stop: () => Promise.all(services.map((service) => service.process.stop('SIGTERM'))),
     },
   };
-  await stopOurs();
+  await contenders.walbus.stop();
+
+  let finish = 0;
+  async function drain({ site, start, stop }) {
+    const serverCpu = () => [providing, subscribing, kafka].map(({ pid }) => cpuSeconds(pid));
+    await site.sql('VACUUM ANALYZE');
+    await site.sql('CHECKPOINT');
+    const before = serverCpu();
+    const seconds = await timed(async () => {
+      await start();
+      await until('the backlog', () => site.value('SELECT true FROM finish WHERE id = $1', [finish]), 900_000);
+    });
+    const cpu = serverCpu().map((now, i) => now - before[i]);
+    const used = services.map(({ process: { pid } }) => ({ cpu: cpuSeconds(pid), peak: peakMegabytes(pid) }));
+    await settle(provider);
+    await stop();
+    await requireEqual(provider, site, TABLES);
+    return { seconds, cpu, used };
+  }
 
   const results = {};
   for (const name of names) {
@@ -103,21 +107,15 @@ export async function backlogs(kafka, { names = Object.keys(BACKLOGS), size, run
       await provider.sql('INSERT INTO finish VALUES ($1)', [++finish]);
       await provider.sql('VACUUM');
       const drained = {};
-      for (const who of run % 2 ? ['ours', 'builtIn'] : ['builtIn', 'ours']) {
-        const site = who === 'ours' ? ours : builtIn;
-        await site.sql('VACUUM ANALYZE');
-        await site.sql('CHECKPOINT');
-        const before = serverCpu();
-        const outcome = await drains[who]();
-        drained[who] = { ...outcome, cpu: outcome.cpu.map((seconds, i) => seconds - before[i]) };
-        await requireEqual(provider, site, TABLES);
-      }
-      const { seconds, cpu, used } = drained.ours;
+      const order = Object.keys(contenders);
+      for (const who of run % 2 ? order.reverse() : order) drained[who] = await drain(contenders[who]);
+      const [{ seconds, cpu, used }, builtIn] = [drained.walbus, drained['built-in']];
       samples.push({
-        ratio: drained.builtIn.seconds / seconds,
-        'built-in s': drained.builtIn.seconds,
+        ratio: builtIn.seconds / seconds,
+        ...(pglogical && { "pglogical's": builtIn.seconds / drained.pglogical.seconds }),
+        'built-in s': builtIn.seconds,
         'walbus s': seconds,
-        'built-in CPU': drained.builtIn.cpu[0] + drained.builtIn.cpu[1],
+        'built-in CPU': builtIn.cpu[0] + builtIn.cpu[1],
         'provider CPU': cpu[0],
         'decoder CPU': used[0].cpu,
         'Kafka CPU': cpu[2],
@@ -129,9 +127,10 @@ export async function backlogs(kafka, { names = Object.keys(BACKLOGS), size, run
     }
     results[name] = medians(samples);
   }
-  report(
-    `Backlogs at ${size} times their size, medians of ${runs}. Ratio: walbus's speed over built-in's. CPU in seconds.`,
-    results,
-  );
-  await Promise.all([provider, ours, builtIn, providing, subscribing].map((each) => each.stop()));
+  const title = `Backlogs at ${size} times their size${ordered ? ', with replica triggers' : ''}, medians of ${runs}`;
+  report(`${title}. Ratio: speed over built-in's. CPU in seconds.`, results);
+  const sites = Object.values(contenders).map(({ site }) => site);
+  await Promise.all([provider, ...sites, providing, subscribing].map((each) => each.stop()));
 }
+
+export const ordered = (kafka, options) => backlogs(kafka, { ...options, names: options.names ?? ['oltp'] }, true);

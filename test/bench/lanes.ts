@@ -2,7 +2,7 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { BULK_TABLE, bulkInsert } from './backlogs';
 import { quantile, report, requireEqual } from './measure';
-import { withPair } from './memory';
+import { withPair } from './pair';
 
 export const TICKS = 'CREATE TABLE ticks (id serial PRIMARY KEY, at timestamptz DEFAULT clock_timestamp())';
 

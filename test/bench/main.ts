@@ -1,16 +1,34 @@
-// npm run bench -- [part…] [--backlog NAME]… [--size N] [--runs N]
+// npm run bench -- [part…] [--backlog NAME]… [--size N] [--runs N] [--pglogical]
 import { cpus } from 'node:os';
 import { parseArgs } from 'node:util';
 import { Kafka } from '@walbus/stack';
 import { archiver } from './archiver';
-import { backlogs } from './backlogs';
+import { backlogs, ordered } from './backlogs';
 import { fanout } from './fanout';
 import { lanes } from './lanes';
-import { memory } from './memory';
+import { firstCopy } from './first-copy';
+import { rows, sets, tables } from './scale';
+import { idle, latency, subscribers } from './steady';
 import { cutover, verify } from './operations';
 import { progressRow } from './progress-row';
 
-const PARTS = { backlogs, memory, lanes, 'progress-row': progressRow, archiver, fanout, verify, cutover };
+const PARTS = {
+  backlogs,
+  ordered,
+  'first-copy': firstCopy,
+  latency,
+  subscribers,
+  idle,
+  rows,
+  tables,
+  sets,
+  lanes,
+  'progress-row': progressRow,
+  archiver,
+  fanout,
+  verify,
+  cutover,
+};
 
 async function main() {
   const { values, positionals } = parseArgs({
@@ -19,6 +37,7 @@ async function main() {
       backlog: { type: 'string', multiple: true },
       size: { type: 'string', default: '1' },
       runs: { type: 'string', default: '1' },
+      pglogical: { type: 'boolean' },
     },
   });
   const unknown = positionals.find((part) => !(part in PARTS));
@@ -26,7 +45,12 @@ async function main() {
   console.log(`${cpus().length} cores (${cpus()[0].model}), Node ${process.version}`);
   const kafka = await Kafka.start();
   for (const part of positionals.length > 0 ? positionals : Object.keys(PARTS)) {
-    await PARTS[part](kafka, { names: values.backlog, size: Number(values.size), runs: Number(values.runs) });
+    await PARTS[part](kafka, {
+      ...values,
+      names: values.backlog,
+      size: Number(values.size),
+      runs: Number(values.runs),
+    });
   }
   await kafka.stop();
 }

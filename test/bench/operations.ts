@@ -6,7 +6,7 @@ import { startPooler } from '../support/pooler';
 import { walbus } from '../support/site';
 import { BULK_TABLE, bulkInsert } from './backlogs';
 import { medians, report, requireEqual, timed } from './measure';
-import { withPair } from './memory';
+import { withPair } from './pair';
 
 const ROWS = 5_000_000;
 

@@ -2,7 +2,7 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { TICKS, lagsDuring } from './lanes';
 import { cpuSeconds, quantile, report, requireEqual } from './measure';
-import { withPair } from './memory';
+import { withPair } from './pair';
 
 const SECONDS = 30;
 

@@ -39,8 +39,11 @@ test('the books always balance through 24 kills and a frozen decoder that wakes 
   await provider.startDecoder();
   await until('the successor to lead', () => provider.metric(provider.decoder, /^walbus_decoder_leader/));
   await progress();
+  // A late batch of the old leader makes the new one start over, and then either may win.
+  const yielded = () => (frozen.output + provider.decoder.output).split('standing by').length;
+  const before = yielded();
   frozen.process.signal('SIGCONT');
-  await until('the old leader to stand by', () => /standing by/.test(frozen.process.output));
+  await until('one of them to stand by', () => yielded() > before);
   await finish();
 }, 400_000);
 

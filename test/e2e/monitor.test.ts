@@ -123,7 +123,7 @@ testWith('prometheus')('every alert has a unit test that passes, and a section o
   const alerts = rules.match(/(?<=alert: )\w+/g);
   expect(runbook.match(/(?<=^## )\w+/gm)).toEqual(alerts);
   expect(rules.match(/(?<=runbook\.md#)\w+/g)).toEqual(alerts.map((alert) => alert.toLowerCase()));
-  expect([...new Set(tests.match(/(?<=alertname: )\w+/g))]).toEqual(alerts);
+  expect(new Set(tests.match(/(?<=alertname: )\w+/g))).toEqual(new Set(alerts));
 });
 
 testWith('prometheus')(

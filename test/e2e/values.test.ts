@@ -1,4 +1,7 @@
-// Each case is copied, then streamed change by change, then streamed in one batch. The provider is the only oracle.
+// Each case is copied, then streamed change by change, then streamed in one batch; and all three go through an archive.
+// The provider is the only oracle.
+import { until } from '@walbus/stack';
+import { keepInOrder, setOddly, subscribeToArchive } from '../support/ways';
 import { BIG, expectEqual, useWorld } from '../support/world';
 
 const world = useWorld({ logical_decoding_work_mem: '64kB' });
@@ -155,42 +158,33 @@ const CASES = {
 
 const WAYS = ['copied', 'ordered', 'batched'];
 const cases = Object.entries(CASES).map(([name, each], index) => ({ name, index, ...each }));
-let pair;
+let pair, archived;
 
 beforeAll(async () => {
   const [provider, subscriber] = [await world.site('provider'), await world.site('subscriber')];
   pair = { provider, subscriber };
-  const odd = [
-    `DateStyle = 'SQL, DMY'; IntervalStyle = sql_standard; TimeZone = 'Asia/Kathmandu'; bytea_output = escape; extra_float_digits = -5`,
-    `DateStyle = 'German, MDY'; TimeZone = 'America/Lima'; array_nulls = off; standard_conforming_strings = off; statement_timeout = 5000`,
-  ];
+  archived = await world.site('archived');
+  await setOddly(provider, subscriber, archived);
   const inSchema = (site, way, index, text) =>
     site.sql(`SET search_path = ${way}_${index}; ${text}; RESET search_path`);
-  for (const [i, site] of [provider, subscriber].entries()) {
-    for (const setting of odd[i].split('; ')) await site.sql(`ALTER DATABASE ${site.name} SET ${setting}`);
+  for (const site of [provider, subscriber, archived]) {
     await site.sql(`CREATE TYPE mood AS ENUM ('sad', 'so, "so"'); CREATE TYPE pair AS (a int, b mood[]); CREATE DOMAIN short AS varchar(3) NOT NULL;
                     CREATE DOMAIN feeling AS mood; CREATE SCHEMA extra; CREATE EXTENSION ltree SCHEMA extra`);
     for (const way of WAYS)
       for (const { index, schema } of cases)
         await inSchema(site, way, index, `CREATE SCHEMA ${way}_${index}; ${schema}`);
   }
-  // Any replica trigger sends its table down the ordered path.
-  await subscriber.sql(`CREATE FUNCTION pass() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END'`);
-  for (const { index } of cases) {
-    await inSchema(
-      subscriber,
-      'ordered',
-      index,
-      'CREATE TRIGGER pass AFTER INSERT ON t FOR EACH ROW EXECUTE FUNCTION public.pass(); ALTER TABLE t ENABLE REPLICA TRIGGER pass',
-    );
-  }
+  await keepInOrder(
+    subscriber,
+    cases.map(({ index }) => `ordered_${index}.t`),
+  );
   await provider.sql(`SELECT walbus.replication_set_add_all_tables('default', $1)`, [
     WAYS.flatMap((way) => cases.map(({ index }) => `${way}_${index}`)),
   ]);
   await Promise.all([provider.startDecoder(), subscriber.startApply()]);
 
   for (const { index, writes } of cases) await inSchema(provider, 'copied', index, writes.join('; '));
-  await subscriber.subscribe(provider);
+  const [archiveApplied] = await Promise.all([subscribeToArchive(provider, archived), subscriber.subscribe(provider)]);
   for (const { index, writes } of cases) for (const write of writes) await inSchema(provider, 'ordered', index, write);
   await provider.delivered();
   for (const { index, writes } of cases) {
@@ -205,13 +199,14 @@ beforeAll(async () => {
     }
   }
   await provider.delivered();
+  await archiveApplied();
 });
 
 test.each(cases)('$name', async ({ index }) => {
   for (const way of WAYS) {
     const expected = await pair.provider.contents(`${way}_${index}.t`);
     expect(expected.length).toBeGreaterThan(0);
-    expect(await pair.subscriber.contents(`${way}_${index}.t`)).toEqual(expected);
+    for (const site of [pair.subscriber, archived]) expect(await site.contents(`${way}_${index}.t`)).toEqual(expected);
   }
 });
 
@@ -240,4 +235,27 @@ test('text crosses encodings, and stops with the cause where it cannot', async (
   await expectEqual({ provider: utf8, subscriber: narrow }, 't');
   await utf8.sql(`INSERT INTO t VALUES ('€')`);
   await narrow.failure(/table public\.t.*has no equivalent in encoding "LATIN1".*UTF8/);
+});
+
+test('a byte that is no character stops the copy and the stream with the cause', async () => {
+  const raw = await world.site('raw', { options: `ENCODING 'SQL_ASCII' TEMPLATE template0` });
+  const [early, late] = [await world.site('early'), await world.site('late')];
+  for (const site of [raw, early, late]) await site.sql('CREATE TABLE t (id int PRIMARY KEY, v text)');
+  await raw.sql(`SELECT walbus.replication_set_add_table('default', 't')`);
+  await Promise.all([raw.startDecoder(), early.startApply(), late.startApply()]);
+  await early.subscribe(raw);
+  await raw.sql(`INSERT INTO t VALUES (1, 'é')`);
+  await expectEqual({ provider: raw, subscriber: early }, 't');
+
+  await raw.sql(`INSERT INTO t VALUES (3, E'\\xff')`);
+  const problem = await until('the lane to stop', () => raw.value('SELECT last_error FROM walbus.lanes'));
+  expect(problem).toMatch(/invalid byte sequence.*0xff.*Correct the value.*lane reset/);
+  expect(await early.contents('t')).toEqual(['(1,é)']);
+
+  await raw.sql(`UPDATE t SET v = 'mended' WHERE id = 3; SELECT walbus.reset_lane()`);
+  await until('the mended row', () => early.value(`SELECT true FROM t WHERE v = 'mended'`));
+  await raw.sql(`CREATE TABLE u AS SELECT 1 AS id, E'\\xff' AS v; ALTER TABLE u ADD PRIMARY KEY (id);
+                 SELECT walbus.replication_set_add_table('default', 'u')`);
+  await late.sql('CREATE TABLE u (id int PRIMARY KEY, v text)');
+  await expect(late.subscribe(raw)).rejects.toThrow(/public\.u.*invalid byte sequence/);
 });

@@ -2,19 +2,17 @@ import { spawnSync } from 'node:child_process';
 import { closeSync, openSync, rmSync, writeFileSync } from 'node:fs';
 import { Child, scratchFolder } from '@walbus/stack';
 
-const run = (program, ...args) => new Child(program, args).finished();
-
 /** A small file system. Where we may not mount one, a full disk is a limit of 0 on the size of its writers' files. */
-export async function createDisk() {
-  const folder = scratchFolder();
-  if (spawnSync('mount', ['-t', 'tmpfs', '-o', 'size=256m', 'tmpfs', folder]).status !== 0) {
+export function createDisk() {
+  const path = scratchFolder();
+  if (spawnSync('mount', ['-t', 'tmpfs', '-o', 'size=256m', 'tmpfs', path]).status !== 0) {
     const limit = (bytes) => (services) =>
-      Promise.all(services.map(({ process }) => run('prlimit', `--pid=${process.pid}`, `--fsize=${bytes}:`)));
-    return { path: folder, real: false, fill: limit(0), free: limit('unlimited') };
+      Promise.all(
+        services.map(({ process }) => new Child('prlimit', [`--pid=${process.pid}`, `--fsize=${bytes}:`]).finished()),
+      );
+    return { path, real: false, fill: limit(0), free: limit('unlimited') };
   }
-  // Detached at once, so that it lasts only as long as this process.
-  const path = `/proc/${process.pid}/fd/${openSync(folder, 'r')}`;
-  await run('umount', '--lazy', folder);
+  process.on('exit', () => spawnSync('umount', ['--lazy', path]));
   function fill() {
     const file = openSync(`${path}/.filler`, 'a');
     try {

@@ -1,8 +1,7 @@
 // npm run test:faults -- --seed N --minutes M [--fault NAME]… [--sabotage]
-import { readFileSync } from 'node:fs';
 import { parseArgs } from 'node:util';
 import { CRASH_POINTS } from '@walbus/errors';
-import { median, peakMegabytes, report } from '../bench/measure';
+import { median, megabytes, peakMegabytes, report } from '../bench/measure';
 import { seeded } from '../support/seeded';
 import { checksOf } from './checks';
 import { KILLS, OTHERS, crashAt, sabotage } from './faults';
@@ -20,9 +19,6 @@ const { values } = parseArgs({
     sabotage: { type: 'boolean' },
   },
 });
-
-const megabytes = ({ process }) =>
-  Number(/VmRSS:\s+(\d+)/.exec(readFileSync(`/proc/${process.pid}/status`, 'utf8'))[1]) / 1024;
 
 /** Each crash point and each kind once, however long that takes. Then kinds in shuffled rounds, while there is time. */
 function* schedule(random, elapsed) {
@@ -59,7 +55,7 @@ async function main() {
         const peak = Math.max(...services.map(({ process }) => peakMegabytes(process.pid)));
         (memory[name] ??= []).push({
           peak,
-          now: Math.max(...services.map(megabytes)),
+          now: Math.max(...services.map(({ process }) => megabytes(process.pid))),
           late: elapsed() > KILLING_SHARE,
         });
       }
@@ -124,6 +120,9 @@ async function main() {
   console.log(`${Object.keys(checks).length - failed.length} passed, ${failed.length} failed`);
   return failed.length === 0;
 }
+
+// So that the disks are unmounted.
+for (const signal of ['SIGINT', 'SIGTERM']) process.on(signal, () => process.exit(1));
 
 main().then(
   (passed) => process.exit(passed ? 0 : 1),

@@ -38,7 +38,7 @@ export async function startRig(random) {
   await provider.sql(`SELECT walbus.replication_set_add_table('default_insert_only', 'history');
                       SELECT walbus.replication_set_add_all_tables('default', '{public}')`);
 
-  const disks = { spool: await createDisk(), archive: await createDisk() };
+  const disks = { spool: createDisk(), archive: createDisk() };
   const sets = ['--set', 'default,default_insert_only'];
   const start = async (command, ...args) => (await Service.start([BIN, command, '--kafka', kafka, ...args])).ready();
   const twice = async (...args) => [await start(...args), await start(...args)];

@@ -27,8 +27,16 @@ export class Site {
     readonly kafka,
   ) {}
 
-  static async create(server, label, { kafka = process.env.WALBUS_TEST_KAFKA, options = '', init = true } = {}) {
-    const name = `${label}_${randomBytes(3).toString('hex')}`;
+  static async create(
+    server,
+    label,
+    {
+      kafka = process.env.WALBUS_TEST_KAFKA,
+      options = '',
+      init = true,
+      name = `${label}_${randomBytes(3).toString('hex')}`,
+    } = {},
+  ) {
     const site = new Site(server, name, await server.createDatabase(name, options), kafka);
     await site.reconnect();
     if (init) await install(site.session, '0.1.0', name);

@@ -22,6 +22,7 @@ export interface Committed {
   signalled: boolean;
 }
 
+const BAD_VALUE = '22';
 const NO_PUBLICATION = ['42704', '55000'];
 
 export class Assembler {
@@ -127,5 +128,8 @@ function checkOther(kind: string, block: Buffer, frame: number): void {
   if (NO_PUBLICATION.includes(report.code ?? '') && report.message.includes('walbus_')) {
     throw new WalbusError(`a publication of this lane was dropped (${report.message})`, RESET_LANE);
   }
+  // The log keeps such a value, whatever becomes of its row.
+  if (report.code?.startsWith(BAD_VALUE))
+    throw within('decoding failed', report, `Correct the value on the provider. ${RESET_LANE}`);
   if (kind === 'error') throw within('decoding failed', report);
 }

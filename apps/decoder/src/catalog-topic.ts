@@ -1,6 +1,7 @@
 // Appends each catalog version to the catalog topic. Replicas may race: the loser's records fail the fence.
 import { Appender, Bus, ensureTopics, planTopics } from '@walbus/bus';
 import type { LocalNode } from '@walbus/catalog';
+import { WalbusError } from '@walbus/errors';
 import { connect } from '@walbus/postgres';
 import {
   type CatalogEntry,
@@ -47,8 +48,11 @@ export async function publishCatalog(
     const text = 'SELECT entry FROM walbus.catalog_version WHERE version > $1 ORDER BY version LIMIT 200';
     return (await session.repeat<{ entry: CatalogEntry }>(text, [published])).rows.map(({ entry }) => entry);
   };
-  while (!signal.aborted) {
+  for (let polls = 1; !signal.aborted; polls++) {
     if ((await pending()).length === 0) {
+      // A topic that was deleted is filled again by the next attempt.
+      if (polls % 10 === 0 && (await bus.range(topic)).end < read)
+        throw new WalbusError(`topic ${topic} has lost records`, 'They are being written again.');
       well();
       await pause(POLL_MS, signal);
       continue;

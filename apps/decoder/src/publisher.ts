@@ -293,10 +293,10 @@ export class Publisher {
         this.by = undefined;
         return;
       case 'Q': {
-        const { sql, role, standalone } = signal;
+        const { sql, role, standalone, settings } = signal;
         const sets = signal.sets!;
         const others = this.writer.sets.filter((set) => !sets.includes(set));
-        this.write(sets, { n, op: 'ddl', sets, sql, role, ...(standalone && { standalone }) });
+        this.write(sets, { n, op: 'ddl', sets, sql, role, settings, ...(standalone && { standalone }) });
         this.write(others, { n, op: 'barrier', sets });
         this.by = n;
         break;

@@ -7,7 +7,7 @@ type OfTable = TableName & { id: number };
 
 export type Signal = { sets: string[] | null } & (
   | { type: 'H'; watermarks: Watermarks | null; urgent: boolean }
-  | { type: 'Q'; sql: string; role: string; standalone: boolean }
+  | { type: 'Q'; sql: string; role: string; standalone: boolean; settings: Record<string, string> }
   | { type: 'E' }
   | { type: 'L' }
   | { type: 'M'; event: string; payload: string }

@@ -125,6 +125,12 @@ export interface Fetched {
   writtenAt?: number;
 }
 
+const damaged = (topic: string, offset: number, cause = ''): WalbusError =>
+  new WalbusError(
+    `topic ${topic} has a damaged batch at offset ${offset}${cause}`,
+    "Check the broker's disk, and who writes to the topic.",
+  );
+
 /** The messages from `from` on. A broker may cut the last batch short. */
 export function readBatches(topic: string, bytes: Buffer, from: Offset): Fetched {
   const fetched: Fetched = { messages: [], next: from };
@@ -133,13 +139,8 @@ export function readBatches(topic: string, bytes: Buffer, from: Offset): Fetched
     end = at + LENGTH_END + bytes.readUInt32BE(at + 8);
     if (end > bytes.length) break;
     const batch = bytes.subarray(at, end);
-    if (
-      batch.length < HEADER_BYTES ||
-      batch[16] !== 2 ||
-      batch.readUInt32BE(17) !== crc32c(batch.subarray(ATTRIBUTES_AT))
-    ) {
-      throw new WalbusError(`topic ${topic} has a damaged batch at offset ${base}`, "Check the broker's disk.");
-    }
+    if (batch.length < HEADER_BYTES || batch[16] !== 2) throw damaged(topic, base);
+    if (batch.readUInt32BE(17) !== crc32c(batch.subarray(ATTRIBUTES_AT))) throw damaged(topic, base);
     const attributes = batch.readUInt16BE(ATTRIBUTES_AT);
     fetched.next = Math.max(fetched.next, base + batch.readInt32BE(23) + 1) as Offset;
     if (attributes & CONTROL) continue;
@@ -147,8 +148,14 @@ export function readBatches(topic: string, bytes: Buffer, from: Offset): Fetched
     const decompress = CODECS[attributes & CODEC];
     if (!decompress)
       throw new WalbusError(`topic ${topic} is compressed with an unknown codec`, 'Change its compression.type.');
-    readRecords(decompress(batch.subarray(HEADER_BYTES)), base, from, fetched.messages);
+    try {
+      readRecords(decompress(batch.subarray(HEADER_BYTES)), base, from, fetched.messages);
+    } catch (error) {
+      throw damaged(topic, base, `: ${(error as Error).message}`);
+    }
   }
+  // The first batch always comes whole. Asking again would give the same.
+  if (bytes.length > 0 && fetched.next === from) throw damaged(topic, from);
   return fetched;
 }
 
@@ -166,6 +173,7 @@ function readRecords(bytes: Buffer, base: number, from: Offset, messages: Messag
     const keyBytes = Math.max(varint(), 0);
     at += keyBytes;
     const valueBytes = Math.max(varint(), 0);
+    if (at + valueBytes >= end || end > bytes.length) throw new Error('a record is cut short');
     if (offset >= from) messages.push({ offset, value: bytes.toString('utf8', at, at + valueBytes) });
     at = end;
   }

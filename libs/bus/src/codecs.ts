@@ -22,7 +22,7 @@ export const LZ4 = { id: 3, compress: (bytes: Buffer): Buffer => lz4().compressF
 /** By the number in a batch's attributes. */
 export const CODECS: ((bytes: Buffer) => Buffer)[] = [
   (bytes) => bytes,
-  (bytes) => gunzipSync(bytes),
+  (bytes) => gunzipSync(bytes, { maxOutputLength: 64 << 20 }),
   unsnappy,
   (bytes) => lz4().decompressFrameSync(bytes),
   (bytes) => Buffer.from(decompress(bytes)),

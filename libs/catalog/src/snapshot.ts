@@ -1,5 +1,5 @@
 import { randomBytes } from 'node:crypto';
-import { WalbusError, within } from '@walbus/errors';
+import { WalbusError, sqlState, within } from '@walbus/errors';
 import { type Session, connect, literal, qualified } from '@walbus/postgres';
 import { type Lsn, type TableName, parseLsn } from '@walbus/records';
 import { PROVIDER_SETTINGS } from './node';
@@ -49,28 +49,35 @@ export interface SourceTable extends TableName {
 export function subscribedTables(provider: Session, sets: string[]): Promise<SourceTable[]> {
   return provider.rows<SourceTable>(
     `SELECT relid AS id, nspname AS schema, t.relname AS table, lane, att_list AS columns, key, row_filter AS filter, relkind = 'p' AS partitioned
-     FROM walbus.subscribed_tables($1) t JOIN pg_class c ON c.oid = relid ORDER BY relpages DESC`,
+     FROM walbus.subscribed_tables($1) t JOIN pg_class c ON c.oid = relid ORDER BY relpages DESC, relid`,
     [sets],
   );
 }
 
+const NO_SUCH_TABLE = '42P01';
+
 /** The files of table $1. */
 export const STORAGE = `FROM pg_class WHERE relkind = 'r' AND oid IN (SELECT $1::oid UNION SELECT relid FROM pg_partition_tree($1::oid))`;
 
-/** Locks a table in a snapshot's session, and gives what to select from. A rewritten one would seem empty. */
+/** A snapshot shows the catalog as it was, and these functions as it is. */
+const ALTERED = `
+  SELECT to_regclass($2) IS DISTINCT FROM $1::oid OR EXISTS (SELECT ${STORAGE} AND relfilenode <> pg_relation_filenode(oid))
+      OR EXISTS (SELECT FROM pg_attribute WHERE attrelid = $1 AND attnum > 0 AND NOT attisdropped
+                 AND attname IS DISTINCT FROM (pg_identify_object_as_address('pg_class'::regclass, attrelid, attnum)).object_names[3])`;
+
+/**
+ * Locks a table in a snapshot's session, and gives what to select from. One that was rewritten since would seem empty,
+ * and a column's name could mean another.
+ */
 export async function openTable(
   session: Session,
   table: TableName & Pick<SourceTable, 'id' | 'partitioned'>,
 ): Promise<string> {
   const from = `${table.partitioned ? '' : 'ONLY '}${qualified(table)}`;
-  await session.run(`LOCK TABLE ${from} IN ACCESS SHARE MODE`);
-  const rewritten = `SELECT ${literal(qualified(table))}::regclass <> $1::oid OR EXISTS (SELECT ${STORAGE} AND relfilenode <> pg_relation_filenode(oid))`;
-  if (await session.value(rewritten, [table.id])) {
-    throw new WalbusError(
-      `table ${table.table} was rewritten or truncated after the snapshot`,
-      'Take a new one.',
-      true,
-    );
-  }
+  const locked = await session.run(`LOCK TABLE ${from} IN ACCESS SHARE MODE`).catch((error: Error) => {
+    if (sqlState(error) !== NO_SUCH_TABLE) throw error;
+  });
+  if (!locked || (await session.value(ALTERED, [table.id, qualified(table)])))
+    throw new WalbusError(`table ${table.table} was altered or truncated after the snapshot`, 'Take a new one.', true);
   return `${from} AS source`;
 }

@@ -3,6 +3,7 @@ import { WalbusError } from '@walbus/errors';
 import type { Lsn } from '@walbus/records';
 import { POSTGRES_EPOCH_MS } from './time';
 
+const NOTHING = Buffer.alloc(0);
 const HEADER_BYTES = 5;
 const MAX_FRAME_BYTES = 2 ** 30 + 1024;
 
@@ -20,17 +21,16 @@ export const frameEnd = (bytes: Buffer, start: number): number => start + 1 + by
 
 /** Cuts a socket's chunks into blocks of whole frames. */
 export class FrameCutter {
-  private partial: Buffer = Buffer.alloc(0);
+  private partial: Buffer = NOTHING;
   private filled = 0;
 
   push(chunk: Buffer): Buffer[] {
     const blocks: Buffer[] = [];
     if (this.filled >= HEADER_BYTES) {
-      const copied = chunk.copy(this.partial, this.filled);
-      this.filled += copied;
-      if (this.filled < this.partial.length) return blocks;
+      const needed = frameEnd(this.partial, 0);
+      chunk = chunk.subarray(this.keep(chunk, needed));
+      if (this.filled < needed) return blocks;
       blocks.push(this.partial);
-      chunk = chunk.subarray(copied);
     } else if (this.filled > 0) {
       chunk = Buffer.concat([this.partial.subarray(0, this.filled), chunk]);
     }
@@ -47,9 +47,22 @@ export class FrameCutter {
       start += bytes;
     }
     if (start > 0) blocks.push(chunk.subarray(0, start));
-    this.partial = Buffer.allocUnsafe(needed);
-    this.filled = chunk.copy(this.partial, 0, start);
+    [this.partial, this.filled] = [NOTHING, 0];
+    this.keep(chunk.subarray(start), needed);
     return blocks;
+  }
+
+  /** Room grows with what has arrived, so a damaged length costs no memory. Gives the bytes taken. */
+  private keep(chunk: Buffer, needed: number): number {
+    const arrived = this.filled + chunk.length;
+    if (Math.min(arrived, needed) > this.partial.length) {
+      const grown = Buffer.allocUnsafe(Math.min(needed, arrived * 32));
+      this.partial.copy(grown, 0, 0, this.filled);
+      this.partial = grown;
+    }
+    const taken = chunk.copy(this.partial, this.filled);
+    this.filled += taken;
+    return taken;
   }
 }
 
@@ -79,6 +92,7 @@ export function frameKind(bytes: Buffer, start: number): FrameKind {
 
 export function readKeepalive(bytes: Buffer, start: number): { lsn: Lsn; replyWanted: boolean } {
   const at = start + HEADER_BYTES + 1;
+  if (at + 17 > frameEnd(bytes, start)) throw malformed('a keepalive is cut short');
   return { lsn: bytes.readBigUInt64BE(at) as Lsn, replyWanted: bytes[at + 16] === 1 };
 }
 

@@ -18,6 +18,7 @@ const FIXED_SETTINGS = {
   lc_monetary: 'C',
   xmloption: 'content',
   array_nulls: 'on',
+  transform_null_equals: 'off',
   standard_conforming_strings: 'on',
   quote_all_identifiers: 'off',
   row_security: 'off',

@@ -90,6 +90,8 @@ export interface Ddl extends Numbered {
   sets: string[];
   sql: string;
   role: string;
+  /** Those of the session that ran it, such as its time zone. */
+  settings?: Record<string, string>;
   /** The command must run outside a transaction. */
   standalone?: boolean;
 }

@@ -21,6 +21,16 @@ export interface Entry<R extends LaneRecord = LaneRecord> {
   bytes: number;
 }
 
+/** Merging would never end on numbers that go back. */
+function inOrder(changes: Change[]): boolean {
+  let least = 0;
+  for (const { n, op } of changes) {
+    if (!(n >= least) || typeof op !== 'string') return false;
+    least = n;
+  }
+  return true;
+}
+
 export class TopicReader {
   /** The offset to fetch next. */
   wanted!: Offset;
@@ -61,10 +71,11 @@ export class TopicReader {
   changesOf(record: TransactionRecord): Change[] {
     try {
       if (record.changes === UNREAD) record.changes = this.quick.readChanges(record.changesJson!);
-      return record.changes;
+      if (inOrder(record.changes)) return record.changes;
     } catch {
-      throw this.damaged(record);
+      // The parser's own message would quote the data.
     }
+    throw this.damaged(record);
   }
 
   shift(): void {
@@ -95,7 +106,7 @@ export class TopicReader {
         this.fragments.push(record.fragment.text);
         if (!record.fragment.last) return;
         const text = this.fragments.splice(0).join('');
-        record.changes = [JSON.parse(text) as Change];
+        record.changes = [this.parseChange(record, text)];
         bytes = text.length;
       }
     }
@@ -121,7 +132,19 @@ export class TopicReader {
         ? !unfinished
         : record.part === (unfinished ? unfinished.part + 1 : 0) && record.lsn === (unfinished ?? record).lsn;
     if (!continues) throw new GapError(topic, `a part of a transaction is missing before offset ${record.seq}`);
-    if (record.kind === 'transaction' && !(Array.isArray(record.changes) && record.after)) throw this.damaged(record);
+    const whole =
+      record.kind === 'mark'
+        ? Object.values(record.watermarks ?? {}).every((each) => typeof each?.committedThrough === 'string')
+        : Array.isArray(record.changes) && record.after;
+    if (!whole) throw this.damaged(record);
+  }
+
+  private parseChange(record: LaneRecord, text: string): Change {
+    try {
+      return JSON.parse(text) as Change;
+    } catch {
+      throw this.damaged(record);
+    }
   }
 
   private damaged({ seq }: LaneRecord): WalbusError {

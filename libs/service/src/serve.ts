@@ -19,12 +19,11 @@ import { within } from '@walbus/errors';
 import { Registry, collectDefaultMetrics } from 'prom-client';
 import { Health } from './health';
 import { type Log, createLog } from './log';
-import { type TokenOptions, admits } from './token';
+import { type AdmissionOptions, guardRoutes } from './admission';
 
-const OPEN_ROUTES = ['/healthz', '/readyz', '/metrics'];
 const SHUTDOWN_MS = 10_000;
 
-export interface ServiceOptions extends TokenOptions {
+export interface ServiceOptions extends AdmissionOptions {
   host: string;
   port: number;
   logLevel: string;
@@ -94,14 +93,7 @@ export async function serve(service: Service, options: ServiceOptions): Promise<
     providers: [{ provide: Host, useValue: host }, service.job, ...(service.providers ?? [])],
   };
   const adapter = new FastifyAdapter({ forceCloseConnections: true });
-  adapter.getInstance().addHook('onRequest', (request, reply, proceed) => {
-    if (OPEN_ROUTES.includes(request.routeOptions.url ?? '') || admits(options, request.headers.authorization))
-      return proceed();
-    void reply
-      .code(401)
-      .header('www-authenticate', ['Bearer', 'Basic realm="walbus"'])
-      .send('Give the token, as a bearer token or as the password.\n');
-  });
+  guardRoutes(adapter, options);
   const app = await NestFactory.create(root, adapter, { logger: false, abortOnError: false });
   if (service.transport) app.connectMicroservice({ strategy: service.transport });
   await app.startAllMicroservices();

@@ -39,7 +39,7 @@ export class Kafka {
   private broker!: Child;
 
   private constructor(
-    private readonly folder: string,
+    readonly folder: string,
     readonly address: string,
   ) {}
 

@@ -1,8 +1,9 @@
 // Copies every table that waits for it, from one snapshot. The first round also gives the subscription its positions.
+import { isDeepStrictEqual } from 'node:util';
 import { type Snapshot, type SourceTable, subscribedTables, takeSnapshot } from '@walbus/catalog';
 import { WalbusError, explain } from '@walbus/errors';
 import type { Session } from '@walbus/postgres';
-import { type Lsn, type Position, type TableName, formatLsn, tableKey, tableLabel } from '@walbus/records';
+import { type Lsn, type Position, type TableName, formatLsn, parseLsn, tableKey, tableLabel } from '@walbus/records';
 import { type Attempt, pause } from '@walbus/service';
 import { loadSnapshot } from '../archive';
 import { type Context, Superseded } from '../context';
@@ -63,7 +64,17 @@ export async function copyRound(context: Context, session: Session, first: boole
     await copySequences(context, session, provider);
     await copyClaimed(context, session, snapshot, tables, signal);
   }
-  if (failure) throw failure;
+  if (!failure || ready.length > 0) return;
+
+  // What the subscriber lacks may be on its way as DDL, which waits for the tables that an earlier round has claimed.
+  if (await session.value(`SELECT true FROM walbus.table_sync WHERE sub_id = $1 AND status = 'd'`, [id])) {
+    await session.transaction(() => claim(id, session, [], null));
+    context.restartReaders();
+  }
+  const now = parseLsn((await provider.value<string>('SELECT pg_current_wal_insert_lsn()'))!);
+  await awaitReaders(context, session, provider, Object.keys(context.subscription.lanes), now, attempt);
+  const still = (await screen(context, session, listed)).failure;
+  if (still && isDeepStrictEqual(listed, await subscribedTables(provider, sets))) throw still;
 }
 
 async function firstRound(

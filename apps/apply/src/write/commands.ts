@@ -143,7 +143,7 @@ async function setSequence(
 
 /** Runs it as the role that ran it, passes it on to our own subscribers, and gives the tables that it wrote. */
 async function runDdl(context: Context, { session }: Target, ddl: Ddl, signal: AbortSignal): Promise<Set<string>> {
-  const { sql, role, sets, standalone = false } = ddl;
+  const { sql, role, sets, standalone = false, settings = {} } = ddl;
   if (!context.subscription.acceptDdl) {
     throw new WalbusError(
       'it has DDL, and accept_ddl is off',
@@ -154,13 +154,14 @@ async function runDdl(context: Context, { session }: Target, ddl: Ddl, signal: A
   try {
     if (standalone) await runStandalone(context, ddl, signal);
     const onward = 'ARRAY(SELECT set_name::text FROM walbus.replication_set WHERE set_name = ANY ($2))';
-    await session.run(`SELECT walbus.begin_ddl($1, ${onward}, $3, $4)`, [sql, sets, role, standalone]);
+    await session.run(`SELECT walbus.begin_ddl($1, ${onward}, $3, $4, $5)`, [sql, sets, role, standalone, settings]);
     const before = await session.rows<{ relid: number; total: string }>(counts);
     if (!standalone) {
       const kept = await session.value<string>(
         `SELECT json_object_agg(name, setting)::text FROM pg_settings WHERE source = 'session' OR name = 'search_path'`,
       );
       const synced = await session.value<string>('SELECT walbus.synced_tables()::text');
+      await session.run('SELECT walbus.use_ddl_settings($1)', [settings]);
       await runCommand(context, session, ddl);
       await session.run('SELECT walbus.follow_renames($1)', [synced]);
       await session.run(
@@ -200,9 +201,10 @@ async function runCommand({ subscription }: Context, session: Session, { sql, ro
 }
 
 /** It commits by itself, so a crash can leave it done, or half done, with the position still before it. */
-async function runStandalone(context: Context, { sql, role }: Ddl, signal: AbortSignal): Promise<void> {
+async function runStandalone(context: Context, { sql, role, settings = {} }: Ddl, signal: AbortSignal): Promise<void> {
   const session = await replicaSession(context, signal);
   try {
+    await session.run('SELECT walbus.use_ddl_settings($1)', [settings]);
     await session.run(`SET walbus.in_ddl = on; SET ROLE ${identifier(role)}`);
     await session.repeat(sql, []);
   } catch (error) {

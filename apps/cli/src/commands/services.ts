@@ -1,4 +1,5 @@
 import { tmpdir } from 'node:os';
+import type { Option } from 'commander';
 import {
   database,
   flag,
@@ -16,6 +17,9 @@ import { RELEASE } from '../release';
 import * as services from '../services';
 import * as read from '../values';
 import { command } from './define';
+
+const maxClients = (): Option =>
+  flag('--max-clients <number>', 'how many requests are served at once', read.count).default(2000);
 
 command('decoder', "publish a provider's transactions to Kafka", services.decoder, 'runDecoder', [
   database('provider'),
@@ -65,6 +69,7 @@ command(
     database('OpenStreetMap API database'),
     flag('--upstream <url>', 'mirror this archive, and read no Kafka'),
     guarded(),
+    maxClients(),
     serving(9473),
     needs('kafka', 'upstream'),
     needs('node', 'upstream'),
@@ -88,7 +93,7 @@ command(
   'watch replication through its topics: a status API, metrics and a web page',
   services.monitor,
   'runMonitor',
-  [kafka(true), thresholds(), guarded(), serving(9474), needs('kafka')],
+  [kafka(true), thresholds(), guarded(), maxClients(), serving(9474), needs('kafka')],
 );
 
 command(

@@ -1,9 +1,27 @@
 -- The rows that a command writes are logged between its two queue rows, so a subscriber can tell them apart.
 
-CREATE OR REPLACE FUNCTION walbus.begin_ddl(command text, sets text[], role name, standalone boolean = false) RETURNS void
-LANGUAGE sql AS $$
-  SELECT walbus.enqueue('Q', sets, json_build_object('sql', command, 'role', role, 'standalone', standalone))
+-- The settings are those that decide what a command's constants and conversions mean.
+CREATE OR REPLACE FUNCTION walbus.begin_ddl(command text, sets text[], role name, standalone boolean = false, settings json = NULL)
+RETURNS void LANGUAGE sql AS $$
+  SELECT walbus.enqueue('Q', sets, json_build_object('sql', command, 'role', role, 'standalone', standalone,
+                                                     'settings', coalesce(settings, json_object_agg(name, current_setting(name)))))
+  FROM unnest(walbus.ddl_setting_names()) name
 $$;
+
+CREATE OR REPLACE FUNCTION walbus.ddl_setting_names() RETURNS text[] LANGUAGE sql IMMUTABLE AS $$
+  SELECT '{DateStyle,IntervalStyle,TimeZone,lc_monetary,extra_float_digits,bytea_output,xmloption,array_nulls,
+           standard_conforming_strings,transform_null_equals}'::text[]
+$$;
+
+CREATE OR REPLACE FUNCTION walbus.use_ddl_settings(settings json) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+  PERFORM set_config(key, value, false) FROM json_each_text(settings) WHERE key = ANY (walbus.ddl_setting_names()) AND key <> 'lc_monetary';
+  BEGIN
+    PERFORM set_config('lc_monetary', coalesce(settings->>'lc_monetary', 'C'), false);
+  EXCEPTION WHEN invalid_parameter_value THEN
+    NULL; -- Few commands have to do with money, so a locale that this server lacks stops none.
+  END;
+END $$;
 
 CREATE OR REPLACE FUNCTION walbus.end_ddl() RETURNS void LANGUAGE sql AS $$
   SELECT walbus.enqueue('E', NULL, '{}');

@@ -108,6 +108,7 @@ END $$;
 
 CREATE OR REPLACE FUNCTION walbus.join_followers(relation regclass, followers text[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
+  PERFORM walbus.check_room(ARRAY[relation]) WHERE followers <> '{}';
   PERFORM walbus.keep_identifiable(relation) FROM walbus.replication_set WHERE set_name = ANY (followers) AND (replicate_update OR replicate_delete);
   PERFORM walbus.add_member(s, relation, NULL, NULL) FROM walbus.replication_set s
   WHERE set_name = ANY (followers) AND set_id NOT IN (SELECT set_id FROM walbus.replication_set_table WHERE set_reloid = relation);

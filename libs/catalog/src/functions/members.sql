@@ -14,6 +14,14 @@ CREATE OR REPLACE FUNCTION walbus.check_table(relation regclass) RETURNS void LA
   WHERE fails
 $$;
 
+CREATE OR REPLACE FUNCTION walbus.check_room(added oid[]) RETURNS void LANGUAGE sql AS $$
+  SELECT walbus.refuse(format('this node would publish %s tables, and the limit is 20000', tables),
+                       'Leave some out. A partitioned table counts once.', 'program_limit_exceeded')
+  FROM (SELECT (SELECT count(*) FROM walbus.published_table) + count(*) FROM unnest(added) relation
+        WHERE NOT EXISTS (SELECT FROM walbus.published_table WHERE relid = relation)) counted (tables)
+  WHERE tables > 20000
+$$;
+
 CREATE OR REPLACE FUNCTION walbus.check_member(target walbus.replication_set, relation regclass, numbers smallint[], filter_columns jsonb)
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE

@@ -11,6 +11,9 @@ BEGIN
   IF EXISTS (SELECT FROM walbus.replication_set s WHERE s.set_name = $1) THEN
     PERFORM walbus.refuse(format('replication set %s exists already', $1), 'Choose another name.', 'duplicate_object');
   END IF;
+  IF (SELECT count(*) FROM walbus.replication_set) >= 200 THEN
+    PERFORM walbus.refuse('this node has 200 replication sets, which is the limit', 'Drop a set, or let one carry more tables.', 'program_limit_exceeded');
+  END IF;
   former := (SELECT lane_name FROM walbus.set_lane s WHERE s.set_name = $1);
   IF former <> lane THEN
     PERFORM walbus.refuse(format('the topic of replication set %s belongs to lane %s', $1, former), 'Choose another name, or that lane.');
@@ -90,6 +93,7 @@ DECLARE
   hint text;
 BEGIN
   IF current_setting('walbus.probing', true) = 'on' THEN RETURN false; END IF;
+  PERFORM walbus.check_room(ARRAY[relation]);
   PERFORM walbus.add_member(walbus.set_named(set_name), relation, columns, row_filter);
   PERFORM walbus.publish_catalog(ARRAY[relation]);
   IF synchronize_data THEN PERFORM walbus.request_copy(relation, ARRAY[set_name], false); END IF;
@@ -112,6 +116,7 @@ DECLARE
     EXCEPT SELECT unnest(walbus.members_of(target.set_id)) ORDER BY 1);
   hint text;
 BEGIN
+  PERFORM walbus.check_room(added);
   PERFORM walbus.add_member(target, relation, NULL, NULL) FROM unnest(added) relation;
   PERFORM walbus.publish_catalog(added);
   PERFORM walbus.request_copy(relation, ARRAY[set_name], false) FROM unnest(added) relation WHERE synchronize_data;

@@ -1,0 +1,131 @@
+// Under a steady load, and under none.
+import { writeFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { BIN, Site } from '../support/site';
+import { Service, scratchFolder, until } from '@walbus/stack';
+import { startArchiver } from '../support/archives';
+import { cpuSeconds, median, medians, megabytes, quantile, report, requireEqual } from './measure';
+import { withPair } from './pair';
+import { subscribeBuiltIn } from './peers';
+
+const RATE = 1000;
+const TICKS = 'CREATE TABLE ticks (id serial PRIMARY KEY, filler text)';
+
+function load(provider, seconds) {
+  const script = join(scratchFolder(), 'tick.sql');
+  writeFileSync(script, `INSERT INTO ticks (filler) VALUES (repeat('x', 100))`);
+  const pace = ['-c', '4', '-R', String(RATE), '-T', String(seconds)];
+  return provider.server.client('pgbench', ['-n', '-M', 'prepared', ...pace, '-f', script, provider.url]).finished();
+}
+
+const caughtUp = async (provider, site) => {
+  const last = await provider.value('SELECT max(id) FROM ticks');
+  await until('the rows', () => site.value('SELECT true FROM ticks WHERE id = $1', [last]));
+  await requireEqual(provider, site, ['ticks']);
+};
+
+/** Takes turns, since each would slow the other. `measure` gives a figure's row for the subscribers that run. */
+async function inTurns(kafka, count, runs, measure) {
+  return withPair(
+    kafka,
+    TICKS,
+    async (provider, first) => {
+      await provider.sql(`SELECT walbus.replication_set_add_table('default', 'ticks')`);
+      const [ours, theirs] = [[first], []];
+      const site = async (label) => {
+        const made = await Site.create(first.server, label, { kafka: kafka.address });
+        await made.sql(TICKS);
+        return made;
+      };
+      while (ours.length < count) await ours[ours.push(await site('walbus')) - 1].startApply();
+      for (const each of ours) await each.subscribe(provider);
+      while (theirs.length < count) theirs.push(await subscribeBuiltIn(provider, await site('builtin')));
+      const services = [provider.decoder, ...ours.map(({ apply }) => apply)];
+
+      const turn = async (sites) => {
+        await load(provider, 5);
+        for (const each of sites) await caughtUp(provider, each);
+        const samples = [];
+        while (samples.length < runs) samples.push(await measure(provider, sites));
+        return medians(samples);
+      };
+      const walbus = await turn(ours);
+      await Promise.all([...services.map((service) => service.stop()), ...theirs.map(({ start }) => start())]);
+      const builtIn = await turn(theirs.map((each) => each.site));
+      await Promise.all([...ours, ...theirs.map((each) => each.site)].map((each) => each.stop()));
+      return { walbus, 'built-in': builtIn };
+    },
+    { track_commit_timestamp: 'on' },
+  );
+}
+
+/** An origin would give each row the provider's commit time, so the subscriber is asked when it shows a row. */
+export async function latency(kafka, { runs }) {
+  const results = await inTurns(kafka, 1, runs, async (provider, [site]) => {
+    const sightings = [];
+    let running = true;
+    const watch = async () => {
+      const newest = 'SELECT max(id) AS id, extract(epoch FROM clock_timestamp())::float8 AS at FROM ticks';
+      for (; running; await sleep(1)) sightings.push((await site.session.repeat(newest, [])).rows[0]);
+    };
+    await Promise.all([watch(), load(provider, 10).finally(() => (running = false))]);
+    await caughtUp(provider, site);
+    const commits = await provider.sql(
+      'SELECT id, extract(epoch FROM pg_xact_commit_timestamp(xmin))::float8 AS at FROM ticks WHERE id > $1 AND id <= $2 ORDER BY id',
+      [sightings[0].id, sightings.at(-1).id],
+    );
+    let seen = 0;
+    const lags = commits.map(({ id, at }) => {
+      while (sightings[seen].id < id) seen++;
+      return (sightings[seen].at - at) * 1000;
+    });
+    return { 'a second': lags.length / 10, 'p50 ms': median(lags), 'p99 ms': quantile(lags, 0.99) };
+  });
+  report(`From commit to first seen, at ${RATE} transactions a second, medians of ${runs}`, results);
+}
+
+export async function subscribers(kafka, { runs }) {
+  const results = await inTurns(kafka, 4, runs, async (provider, sites) => {
+    const pids = await provider.column(
+      `SELECT pid FROM pg_stat_activity WHERE backend_type = 'walsender' OR application_name LIKE 'walbus%'`,
+    );
+    const used = () => pids.reduce((sum, pid) => sum + cpuSeconds(pid), 0);
+    const before = used();
+    await load(provider, 10);
+    for (const site of sites) await caughtUp(provider, site);
+    return { backends: pids.length, 'CPU s': used() - before };
+  });
+  results.walbus.ratio = results.walbus['CPU s'] / results['built-in']['CPU s'];
+  report(
+    `The provider's backends for four subscribers, in 10 s at ${RATE} transactions a second, medians of ${runs}`,
+    results,
+  );
+}
+
+export function idle(kafka) {
+  const SECONDS = 30;
+  return withPair(kafka, TICKS, async (provider, subscriber) => {
+    await provider.sql(`SELECT walbus.replication_set_add_table('default', 'ticks')`);
+    await subscriber.subscribe(provider);
+    const start = async (...args) => {
+      provider.services.push(await Service.start([BIN, ...args, '--kafka', kafka.address]));
+      return provider.services.at(-1).ready();
+    };
+    const services = Object.entries({
+      decoder: provider.decoder,
+      apply: subscriber.apply,
+      archiver: (await startArchiver(provider, ['--interval', '60s'])).service,
+      fanout: await start('fanout', '--node', provider.name),
+      monitor: await start('monitor'),
+    });
+    await sleep(SECONDS * 1000);
+    const before = services.map(([, { process }]) => cpuSeconds(process.pid));
+    await sleep(SECONDS * 1000);
+    const rows = services.map(([name, { process }], i) => [
+      name,
+      { '% of a core': ((cpuSeconds(process.pid) - before[i]) * 100) / SECONDS, MB: megabytes(process.pid) },
+    ]);
+    report(`Idle, over ${SECONDS} s`, Object.fromEntries(rows));
+  });
+}
