@@ -126,7 +126,10 @@ test('copy_jobs copies one table in pieces, and takes them back if it is cut sho
   expect(await subscriber.value('SELECT count(DISTINCT xmin::text)::int FROM big')).toBe(3);
 });
 
-test('a table that is rewritten after the snapshot is copied from a new one', async () => {
+test.each([
+  ['rewritten', 'ALTER TABLE t ALTER v TYPE bigint'],
+  ['given another column of the same name', 'ALTER TABLE t DROP v; ALTER TABLE t ADD v int DEFAULT 2'],
+])('a table that is %s after the snapshot is copied from a new one', async (_, alteration) => {
   const pair = await world.pair(`${T}; CREATE TABLE first (id int PRIMARY KEY)`);
   const { provider, subscriber } = pair;
   await provider.sql(
@@ -138,7 +141,7 @@ test('a table that is rewritten after the snapshot is copied from a new one', as
   await until('the copy to wait', () =>
     subscriber.value(`SELECT true FROM pg_locks WHERE NOT granted AND relation = 'first'::regclass`),
   );
-  await provider.sql('ALTER TABLE t ALTER v TYPE bigint');
+  await provider.sql(`UPDATE t SET v = 3; ${alteration}`);
   await blocker.run('COMMIT');
   await subscriber.synced();
   await expectEqual(pair, 't', 'first');

@@ -39,6 +39,10 @@ export class Gate {
     );
   }
 
+  get isOpen(): boolean {
+    return this.reader === 'main' && this.tables.size === 0;
+  }
+
   /** A new table for which a copy is requested is left out from that change on. Events are for other readers. */
   filter(changes: Change[], lsn: Lsn): Change[] {
     const { tables } = this;

@@ -21,6 +21,10 @@ export class Hold {
     return hold;
   }
 
+  get isSet(): boolean {
+    return this.lsn !== undefined;
+  }
+
   stops(applied: Lsn, next?: Step): boolean {
     return this.lsn !== undefined && (applied >= this.lsn || (next?.kind === 'slice' && next.lsn > this.lsn));
   }

@@ -11,6 +11,9 @@ import {
   type Step,
   formatLsn,
   isRowChange,
+  parsed,
+  sizeOf,
+  transactionsIn,
 } from '@walbus/records';
 import { type Attempt, pause } from '@walbus/service';
 import { archiveFeed } from './archive';
@@ -52,6 +55,20 @@ interface Alone {
 function onlyGap(error: unknown): GapError {
   if (error instanceof GapError) return error;
   throw error;
+}
+
+const countOf = (batch: Slice[]): number => batch.reduce((sum, slice) => sum + transactionsIn(slice), 0);
+
+/** The parts of a large transaction that are at hand are written together. */
+function joinParts(steps: Step[]): Step[] {
+  const joined: Step[] = [];
+  for (const step of steps) {
+    const last = joined.at(-1);
+    if (step.kind === 'slice' && step.rows && !step.first && last?.kind === 'slice' && last.rows)
+      Object.assign(last, { rows: last.rows.concat(step.rows), sequences: step.sequences });
+    else joined.push(step);
+  }
+  return joined;
 }
 
 export class Reader {
@@ -110,7 +127,17 @@ export class Reader {
         const gap =
           context.hasKafka &&
           (await transport
-            .follow(new Feed({ brokers: context.brokers, node, position: progress.position, signal, onIgnored }), this)
+            .follow(
+              new Feed({
+                brokers: context.brokers,
+                node,
+                position: progress.position,
+                form: 'rows',
+                signal,
+                onIgnored,
+              }),
+              this,
+            )
             .catch(onlyGap));
         if (this.done) return;
         if (gap) await mendAfterReset(context, this.target, this.lane, progress.position.epoch, signal);
@@ -130,7 +157,7 @@ export class Reader {
 
   async take(steps: Step[]): Promise<void> {
     const { limit, progress } = this;
-    for (const step of steps) {
+    for (const step of this.inspectable(joinParts(steps))) {
       while (this.hold.stops(progress.lsn, step) && !this.alone) await this.keepHold();
       if (step.kind === 'passed') progress.add(step);
       else if (step.kind === 'abort') await this.abandon();
@@ -147,6 +174,21 @@ export class Reader {
     await this.flush();
     while (this.hold.stops(progress.lsn)) await this.keepHold();
     this.done ||= limit !== undefined && progress.lsn >= limit;
+  }
+
+  /** Rows stay unparsed unless something here must look at single changes or transactions. */
+  private *inspectable(steps: Step[]): Generator<Step> {
+    const { delayMs, policy, maxDeletedRows } = this.context.subscription;
+    const plain = delayMs === 0 && maxDeletedRows === null && !comparesTimes(policy) && this.skips.isEmpty;
+    for (const step of steps) {
+      const isolating = this.progress.lsn < (this.isolation.to ?? NO_LSN);
+      if (
+        step.kind !== 'slice' ||
+        (plain && !isolating && !step.transaction.ddl && this.gate.isOpen && !this.hold.isSet)
+      )
+        yield step;
+      else yield* parsed(step);
+    }
   }
 
   private async keepHold(): Promise<void> {
@@ -170,6 +212,7 @@ export class Reader {
     const { node, forwardAll, sets } = this.context.subscription;
     const { origin, node: provider, ddl } = slice.transaction;
     const wanted = origin === provider || (forwardAll && origin !== node);
+    if (!wanted) slice.rows = undefined;
     slice.changes = wanted ? this.gate.filter(slice.changes, slice.lsn) : [];
     if (ddl && (!wanted || this.limit !== undefined || !concerns(ddl, sets)))
       slice.transaction = { ...slice.transaction, ddl: undefined };
@@ -177,9 +220,10 @@ export class Reader {
     return this.isSmall(slice);
   }
 
-  private joinsAtOnce({ changes, transaction: { origin } }: Slice): boolean {
+  private joinsAtOnce(slice: Slice): boolean {
+    const { origin } = slice.transaction;
     return (
-      changes.length === 0 ||
+      sizeOf(slice) === 0 ||
       (this.context.subscription.delayMs === 0 && origin === (this.batch[0]?.transaction.origin ?? origin))
     );
   }
@@ -187,7 +231,7 @@ export class Reader {
   private isSmall(slice: Slice): boolean {
     const { from, to } = this.isolation;
     if (!slice.first || !slice.sequences || slice.transaction.ddl) return false;
-    if (slice.changes.length === 0) return true;
+    if (slice.rows || slice.changes.length === 0) return true;
     if (
       comparesTimes(this.context.subscription.policy) ||
       (from !== undefined && slice.lsn >= from && slice.lsn <= to!)
@@ -197,7 +241,7 @@ export class Reader {
   }
 
   private addToBatch(slice: Slice): void {
-    if (slice.changes.length > 0) this.batch.push(slice);
+    if (sizeOf(slice) > 0) this.batch.push(slice);
     this.progress.add(slice);
     this.progress.latest = slice;
   }
@@ -242,7 +286,8 @@ export class Reader {
     if (skip) await party.turn(() => this.skips.keep(target.session, skip, slice));
     // A request for a copy is never skipped: the gate has acted on it already.
     const changes = skip ? slice.changes.filter(({ op }) => op === 'sync') : slice.changes;
-    await writeSlice(context, party, this.lane, { ...slice, changes }, this.attempt.signal);
+    if (slice.rows) await party.turn(() => target.writeRows([slice]));
+    else await writeSlice(context, party, this.lane, { ...slice, changes }, this.attempt.signal);
     if (!slice.sequences) return;
 
     progress.add(slice);
@@ -287,15 +332,15 @@ export class Reader {
     ) {
       await progress.store(target.session, null);
     } else return this.announce();
-    this.committed(batch.length);
+    this.committed(countOf(batch));
   }
 
   private async batchFailure(batch: Slice[], error: unknown): Promise<WalbusError> {
     const cause = await this.explain(error);
     if (cause.transient) return cause;
-    if (batch.length === 1) return new TransactionError(batch[0]!.sequences!, cause);
+    if (countOf(batch) === 1) return new TransactionError(batch[0]!.sequences!, cause);
     const culprit = error instanceof RowError ? error.slice.lsn : undefined;
-    Object.assign(this.isolation, { from: culprit ?? batch[0]!.lsn, to: culprit ?? batch.at(-1)!.lsn });
+    Object.assign(this.isolation, { from: culprit ?? NO_LSN, to: culprit ?? batch.at(-1)!.lsn });
     return new WalbusError(cause.message, cause.hint, true);
   }
 

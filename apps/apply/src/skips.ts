@@ -42,8 +42,12 @@ export class Skips {
     return new Skips(name, requests);
   }
 
+  get isEmpty(): boolean {
+    return this.requests.length === 0;
+  }
+
   find({ lsn, sequences }: Slice): Sequence | undefined {
-    if (this.requests.length === 0) return undefined;
+    if (this.isEmpty) return undefined;
     return this.requests.find(
       (request) =>
         request.lsn === lsn || sequences?.some(({ set, offset }) => set === request.set && offset === request.offset),

@@ -14,7 +14,7 @@ import {
 } from '@walbus/records';
 import type { Context } from './context';
 import { type Table, Tables, matches } from './write/tables';
-import { arraysOf, asText } from './write/values';
+import { asText } from './write/values';
 
 const ROWS_EACH = 500;
 /** Values are written under these settings. As a replica, the script needs no order among foreign keys, and fires no trigger. */
@@ -99,10 +99,9 @@ class Restorer {
         deleted.map(({ old }) => names.map((name) => literal(asText(old![name]))).join(', ')),
       );
     }
-    const arrays = arraysOf(
-      deleted.map((change) => change.key),
-      key,
-    ).map((array) => `${literal(array)}::text[]`);
+    const arrays = key.map(
+      (name) => `ARRAY[${deleted.map((change) => literal(asText(change.key[name]))).join(', ')}]::text[]`,
+    );
     yield* this.restore(deleted[0]!, (table) => {
       const found = key.map((name, i) => matches(table.column(name), `u.c${i}`));
       return `EXISTS (SELECT FROM unnest(${arrays.join(', ')}) AS u (${key.map((_, i) => `c${i}`).join(', ')}) WHERE ${found.join(' AND ')})`;

@@ -13,7 +13,9 @@ import {
   Progress,
   type Slice,
   type Step,
-  formatLine,
+  JsonBytes,
+  transactionsIn,
+  writeLines,
   otherDatabase,
   setTopic,
   topicPrefix,
@@ -23,6 +25,8 @@ import type { Counter } from 'prom-client';
 import { editsOf, osmChange } from './api-database';
 import type { ArchiverSettings } from './archive';
 import { type Calendar, boundaryOf, nextStamp } from './calendar';
+
+const SPOOL_BYTES = 1 << 20;
 
 export interface Recording {
   settings: ArchiverSettings;
@@ -105,7 +109,14 @@ export async function record(recording: Recording, attempt: Attempt): Promise<vo
   const onIgnored = (topic: string, reason: string): void => ignored.inc({ topic, reason });
   try {
     await transport.follow(
-      new Feed({ brokers: kafka, node, position: place.position, signal, onIgnored, textSuffices: format === 'jsonl' }),
+      new Feed({
+        brokers: kafka,
+        node,
+        position: place.position,
+        signal,
+        onIgnored,
+        form: format === 'jsonl' ? 'text' : 'objects',
+      }),
       recorder,
     );
   } catch (error) {
@@ -123,7 +134,7 @@ class Recorder {
   private readonly progress: Progress;
   private readonly spoolPath: string;
   private readonly spool: number;
-  private text = '';
+  private readonly text = new JsonBytes();
   private spooledBytes = 0;
   /** Where a large transaction began in the spool, should it be cut short. */
   private openAt = 0;
@@ -163,10 +174,12 @@ class Recorder {
           const clock = this.clockAt(step);
           if (!this.pending || clock > this.pending.boundary) await this.advance(clock);
           this.pending ??= { boundary: boundaryOf(this.calendar, folder.latest!.time, clock), transactions: 0 };
-          this.pending.transactions++;
+          this.pending.transactions += transactionsIn(step);
           if (!step.sequences) this.openAt = this.writeOut();
         }
-        this.text += settings.format === 'osc' ? editsOf(step.changes) : formatLine(step);
+        if (settings.format === 'osc') this.text.text(editsOf(step.changes));
+        else writeLines(this.text, step);
+        if (this.text.length > SPOOL_BYTES) this.writeOut();
         this.progress.add(step);
       }
     }
@@ -189,10 +202,10 @@ class Recorder {
   }
 
   private writeOut(): number {
-    const bytes = Buffer.from(this.text);
-    this.text = '';
-    writeFileSync(this.spool, bytes);
-    return (this.spooledBytes += bytes.length);
+    const { buffer, length } = this.text;
+    writeFileSync(this.spool, buffer.subarray(0, length));
+    this.text.dropBefore(length);
+    return (this.spooledBytes += length);
   }
 
   private async advance(clock: number): Promise<void> {

@@ -76,7 +76,8 @@ export class Assembler {
     if (!this.current) throw malformed('a change outside a transaction');
     // PostgreSQL describes each truncated table only once, so a TRUNCATE counts as touching any: 0.
     const id = kind === 'truncate' ? 0 : relationIdOf(block, frame, this.current.streamed);
-    if (id !== this.lastRelation) this.current.relations.add((this.lastRelation = id));
+    const { relations } = this.current;
+    if (id !== this.lastRelation && !relations.includes((this.lastRelation = id))) relations.push(id);
     return true;
   }
 
@@ -107,7 +108,7 @@ export class Assembler {
           held,
           lsn: control.lsn,
           time: control.time,
-          signalled: this.signalIds.some((id) => held.relations.has(id)),
+          signalled: this.signalIds.some((id) => held.relations.includes(id)),
         };
       }
     }

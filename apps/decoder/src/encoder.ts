@@ -1,26 +1,25 @@
 // Writes one table's rows as changes, from pgoutput's bytes straight to JSON's.
 import type { Relation, RowMessage, Tuple } from '@walbus/pgoutput';
-import type { JsonBytes } from '@walbus/records';
+import { type Bytes, type JsonBytes, bytesOf } from '@walbus/records';
 
 export type RowOp = 'insert' | 'update' | 'delete';
 
 const [BOOLEAN, INT2, INT4] = [16, 21, 23];
-const bytes = (text: string): Buffer => Buffer.from(text);
-const [NULL, TRUE, FALSE] = [bytes('null'), bytes('true'), bytes('false')];
-const [N, KEY, ROW, OLD] = [bytes('{"n":'), bytes(',"key":{'), bytes(',"row":{'), bytes(',"old":{')];
+const [NULL, TRUE, FALSE] = [bytesOf('null'), bytesOf('true'), bytesOf('false')];
+const [N, KEY, ROW, OLD] = [bytesOf('{"n":'), bytesOf(',"key":{'), bytesOf(',"row":{'), bytesOf(',"old":{')];
 const [COMMA, CLOSE, LETTER_T] = [0x2c, 0x7d, 0x74];
 
 interface Field {
   index: number;
   name: string;
-  label: Buffer;
+  label: Bytes;
   type: number;
   /** An old row has it, and so can stand in for an unchanged value. */
   identity: boolean;
 }
 
 export class Encoder {
-  private readonly heads: Record<RowOp, Buffer>;
+  private readonly heads: Record<RowOp, Bytes>;
   private readonly row: Field[];
   private readonly key: Field[];
 
@@ -32,12 +31,12 @@ export class Encoder {
   ) {
     const field = (index: number): Field => {
       const column = relation.columns[index]!;
-      return { ...column, index, label: bytes(`${JSON.stringify(column.name)}:`) };
+      return { ...column, index, label: bytesOf(`${JSON.stringify(column.name)}:`) };
     };
     this.row = columns.map(field);
     this.key = key.map(field);
-    const head = (op: RowOp): Buffer =>
-      bytes(`,${JSON.stringify({ op, schema: relation.schema, table: relation.table }).slice(1, -1)}`);
+    const head = (op: RowOp): Bytes =>
+      bytesOf(`,${JSON.stringify({ op, schema: relation.schema, table: relation.table }).slice(1, -1)}`);
     this.heads = { insert: head('insert'), update: head('update'), delete: head('delete') };
   }
 
@@ -60,7 +59,7 @@ export class Encoder {
   ): void {
     out.raw(N);
     out.integer(n);
-    out.whole(this.heads[op]);
+    out.raw(this.heads[op]);
     if (by !== undefined) out.text(`,"by":${by}`);
     if (definition) out.text(`,"definition":${definition}`);
     if (op !== 'insert') {
@@ -80,7 +79,7 @@ export class Encoder {
     out.byte(CLOSE);
   }
 
-  private writeFields(out: JsonBytes, opening: Buffer, fields: Field[], row: Tuple, old: Tuple | undefined): number {
+  private writeFields(out: JsonBytes, opening: Bytes, fields: Field[], row: Tuple, old: Tuple | undefined): number {
     let written = 0;
     out.raw(opening);
     for (const { index, label, type, identity } of fields) {
@@ -90,9 +89,9 @@ export class Encoder {
       out.raw(label);
       const start = source.starts[index]!;
       if (start < 0) out.raw(NULL);
-      else if (type === INT4 || type === INT2) out.raw(source.bytes, start, source.ends[index]);
+      else if (type === INT4 || type === INT2) out.copy(source.view, start, source.ends[index]!);
       else if (type === BOOLEAN) out.raw(source.bytes[start] === LETTER_T ? TRUE : FALSE);
-      else out.string(source.bytes, start, source.ends[index]!);
+      else out.string(source.view, start, source.ends[index]!);
     }
     return written;
   }

@@ -17,7 +17,7 @@ export interface Segment {
 
 export class Held {
   /** The tables that it writes. */
-  readonly relations = new Set<number>();
+  readonly relations: number[] = [];
   private segments: Segment[] = [];
   private memoryBytes = 0;
   private bytes = 0;
@@ -31,6 +31,11 @@ export class Held {
     readonly streamed: boolean,
     private readonly folder: string,
   ) {}
+
+  /** All of it, if that is one segment in memory. */
+  get only(): Segment | undefined {
+    return this.segments.length === 1 && this.file === undefined && !this.aborted ? this.segments[0] : undefined;
+  }
 
   add(segment: Segment): void {
     this.segments.push(segment);

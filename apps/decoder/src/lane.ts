@@ -7,13 +7,14 @@ import { Catalog, type CatalogEntry, type Checkpoint, LaneWriter, type Lsn, NO_L
 import { type Attempt, pause, together } from '@walbus/service';
 import { Assembler } from './assembler';
 import { CompletenessClock, type Sample } from './completeness';
+import { type Piece, peekBacklog } from './backlog';
 import type { Context, Lane } from './context';
 import { LaneTopics } from './lane-topics';
 import { Publisher } from './publisher';
 import { Routes } from './routes';
 import { Signals } from './signals';
 import { Standbys } from './standbys';
-import { peekBacklog, readCheckpoint, storeCheckpoint, takeSlot } from './slot';
+import { readCheckpoint, storeCheckpoint, takeSlot } from './slot';
 
 const HEARTBEAT_MS = 1000;
 const CHECKPOINT_REST_MS = 200;
@@ -37,9 +38,9 @@ async function lead(context: Context, lane: Lane, attempt: Attempt): Promise<voi
 
   // Whatever made the last attempt at a backlog fail, such as a full disk, the stream may fare better.
   const backlog = context.failedBacklogs.delete(lane.lane)
-    ? undefined
-    : await peekBacklog(context, lane, checkpoint.lsn, attempt.signal);
-  if (backlog) stream.hold();
+    ? []
+    : await peekBacklog(context, lane, session, checkpoint.lsn, attempt.signal);
+  if (backlog.length > 0) stream.hold();
 
   const catalog = new Catalog();
   const versions = 'SELECT entry FROM walbus.catalog_version WHERE version <= $1 ORDER BY version';
@@ -58,20 +59,18 @@ async function lead(context: Context, lane: Lane, attempt: Attempt): Promise<voi
 
   log.info(`leading lane ${lane.lane} from ${formatLsn(checkpoint.lsn)}`);
   metrics.leader.set({ lane: lane.lane }, 1);
-  const assembler = new Assembler(settings.spoolDir, signals.ids, backlog?.upTo);
   const standbys = new Standbys(session);
   const leader = new Leader(context, lane, stream, writer, topics, publisher, routes, standbys);
   try {
     await together(attempt.signal, [
-      (signal) => leader.decode(backlog?.stream ?? stream, assembler, signal),
-      (signal) => leader.confirm(session, attempt, signal, backlog?.upTo),
+      (signal) => leader.decodeAll(backlog.length > 0 ? backlog : [{ stream }], signals.ids, signal),
+      (signal) => leader.confirm(session, attempt, signal, backlog.at(-1)?.upTo),
       (signal) => beat(session, standbys, signal),
     ]);
   } catch (error) {
-    if (backlog) context.failedBacklogs.add(lane.lane);
+    if (backlog.length > 0) context.failedBacklogs.add(lane.lane);
     throw error;
   } finally {
-    assembler.close();
     metrics.leader.set({ lane: lane.lane }, 0);
   }
 }
@@ -102,15 +101,28 @@ class Leader {
     private readonly standbys: Standbys,
   ) {}
 
-  async decode(stream: ReplicationStream, assembler: Assembler, signal: AbortSignal): Promise<void> {
+  async decodeAll(pieces: Piece[], signalIds: number[], signal: AbortSignal): Promise<void> {
+    for (const piece of pieces) {
+      const assembler = new Assembler(this.context.settings.spoolDir, signalIds, piece.upTo);
+      const done = (): boolean => signal.aborted || (assembler.ended && piece !== pieces.at(-1));
+      await this.decode(await piece.stream, assembler, done, signal).finally(() => assembler.close());
+    }
+  }
+
+  private async decode(
+    stream: ReplicationStream,
+    assembler: Assembler,
+    done: () => boolean,
+    signal: AbortSignal,
+  ): Promise<void> {
     const { writer, publisher, standbys } = this;
-    while (!signal.aborted) {
+    while (!done()) {
       const block = await stream.read(Math.min(Math.max(this.markDueIn(), 0), 250));
       for (const event of block ? assembler.read(block) : []) {
         const lsn = typeof event === 'bigint' ? event : event.lsn;
         if (standbys.lack(lsn)) await standbys.waitFor(lsn, signal);
-        if (typeof event === 'bigint') writer.advance(event);
-        else await publisher.publish(event, signal);
+        const publishing = typeof event === 'bigint' ? writer.advance(event) : publisher.publish(event, signal);
+        if (publishing) await publishing;
         if (writer.markOwed) this.mark();
       }
       if (assembler.ended && block) publisher.heartbeat = 'urgent';

@@ -52,6 +52,8 @@ export class Publisher {
   counts = { transactions: 0, changes: 0 };
   private readonly message = new RowMessage();
   private n = 0;
+  private done = false;
+  private changesBefore = 0;
   private by: number | undefined;
   private streamed = false;
   private lsn = NO_LSN;
@@ -69,13 +71,34 @@ export class Publisher {
     private readonly signals: Signals,
   ) {}
 
-  async publish({ held, lsn, time, signalled }: Committed, signal: AbortSignal): Promise<void> {
-    const { writer, routes, topics } = this;
-    // A slot can be behind its checkpoint. Such a transaction is done with, but for the tables that it describes.
-    const done = lsn <= writer.lsn;
-    const survey = signalled && !done ? this.survey(held) : ORDINARY;
-    for (const entry of survey.catalogs) await topics.add(routes.setsIn(entry));
+  /** Gives a promise only if it has to wait, since a backlog has tens of thousands of transactions a second. */
+  publish(committed: Committed, signal: AbortSignal): Promise<void> | undefined {
+    const { held } = committed;
+    const only = committed.signalled ? undefined : held.only;
+    if (!only) return this.publishAny(committed, signal);
+    this.begin(committed, ORDINARY);
+    const at = this.publishReady(only, only.start);
+    if (at < only.end) return this.publishRest([{ ...only, start: at }], signal);
+    this.end();
+    return undefined;
+  }
 
+  private async publishAny(committed: Committed, signal: AbortSignal): Promise<void> {
+    const { writer, routes, topics } = this;
+    const { held, lsn, signalled } = committed;
+    const survey = signalled && lsn > writer.lsn ? this.survey(held) : ORDINARY;
+    for (const entry of survey.catalogs) await topics.add(routes.setsIn(entry));
+    this.begin(committed, survey);
+    await this.publishRest(held.read(), signal);
+    if (survey.catalogs.length === 0) return;
+    for (const set of writer.sets) if (!routes.sets.includes(set)) await topics.remove(set, routes.version);
+    writer.markOwed = true;
+  }
+
+  private begin({ held, lsn, time }: Committed, survey: Survey): void {
+    const { writer, routes } = this;
+    // A slot can be behind its checkpoint. Such a transaction is done with, but for the tables that it describes.
+    const done = (this.done = lsn <= writer.lsn);
     this.n = 0;
     this.by = undefined;
     this.streamed = held.streamed;
@@ -83,10 +106,9 @@ export class Publisher {
     this.defining = false;
     this.silent = done || survey.local === true;
     if (this.recopied.size > 0) this.recopied.clear();
-    const before = this.counts.changes;
+    this.changesBefore = this.counts.changes;
     const mayCarry = (set: string): boolean =>
-      survey.announces ||
-      [...held.relations].some((id) => id === 0 || routes.setsOf(id).some(({ name }) => name === set));
+      survey.announces || held.relations.some((id) => id === 0 || routes.setsOf(id).some(({ name }) => name === set));
     if (!done)
       writer.begin({
         lsn,
@@ -97,24 +119,26 @@ export class Publisher {
         ddl: survey.ddl,
         mayCarry,
       });
+  }
 
-    let segments = 0;
-    for (const segment of held.read()) {
+  private async publishRest(segments: Iterable<Segment>, signal: AbortSignal): Promise<void> {
+    let count = 0;
+    for (const segment of segments) {
       for (let at = segment.start; (at = this.publishReady(segment, at)) < segment.end;)
         at = await this.publishSlowly(segment.block, at);
-      if (++segments === 1) continue;
+      if (++count <= 2) continue;
       // A large transaction must let timers and sockets have their turn.
       await new Promise(setImmediate);
-      await topics.keepPace();
+      await this.topics.keepPace();
       signal.throwIfAborted();
     }
-    if (done) return;
+    this.end();
+  }
 
-    writer.end();
-    if (this.counts.changes > before) this.counts.transactions++;
-    if (survey.catalogs.length === 0) return;
-    for (const set of writer.sets) if (!routes.sets.includes(set)) await topics.remove(set, routes.version);
-    writer.markOwed = true;
+  private end(): void {
+    if (this.done) return;
+    this.writer.end();
+    if (this.counts.changes > this.changesBefore) this.counts.transactions++;
   }
 
   private survey(held: Held): Survey {

@@ -1,24 +1,17 @@
 // Holding a lane's slot is leadership. A slot that is gone or has moved is never replaced silently: the changes that
 // it held are lost, and someone must decide what that means.
-import { randomBytes } from 'node:crypto';
 import { PROVIDER_SETTINGS } from '@walbus/catalog';
-import { WalbusError, explain, sqlState, within } from '@walbus/errors';
+import { WalbusError, sqlState, within } from '@walbus/errors';
 import { ReplicationStream, type Session, connect, identifiers } from '@walbus/postgres';
-import { type Checkpoint, type Lsn, RESET_LANE, formatLsn, minLsn, parseLsn, restoredProvider } from '@walbus/records';
+import { type Checkpoint, RESET_LANE, formatLsn, parseLsn, restoredProvider } from '@walbus/records';
 import { type Attempt, pause } from '@walbus/service';
 import type { Context, Lane } from './context';
 
 const STANDBY_POLL_MS = 250;
 const IN_USE = '55006';
 const DUPLICATE = '42710';
-
-/** Of log. The provider keeps what it decodes from this much in temporary files. */
-const BACKLOG_BYTES = { least: 16 << 20, most: 2 ** 30 };
-
-export interface Backlog {
-  stream: ReplicationStream;
-  upTo: Lsn;
-}
+/** Of log. */
+export const LEAST_BACKLOG_BYTES = 16 << 20;
 
 interface SlotState {
   slot: { active: boolean; database: string; wal_status?: string; confirmed_flush_lsn: string | null } | null;
@@ -29,7 +22,7 @@ interface SlotState {
   version: number;
 }
 
-async function readState(session: Session, { slot, lane }: Lane): Promise<SlotState> {
+export async function readState(session: Session, { slot, lane }: Lane): Promise<SlotState> {
   const [state] = await session.rows<SlotState>(
     `SELECT (SELECT to_jsonb(s) FROM pg_replication_slots s WHERE slot_name = $1) AS slot,
             (SELECT to_jsonb(c) FROM walbus.checkpoint c WHERE lane_name = $2) AS checkpoint,
@@ -60,47 +53,13 @@ function checkSlot(name: string, { slot, checkpoint, system, database }: SlotSta
   }
 }
 
-function pluginOptions({ version, publications }: SlotState): Record<string, string> {
+export function pluginOptions({ version, publications }: SlotState): Record<string, string> {
   const streaming = version >= 140000;
   return {
     proto_version: streaming ? '2' : '1',
     ...(streaming && { streaming: 'on' }),
     publication_names: identifiers(publications),
   };
-}
-
-/**
- * A long backlog is read in bulk from a temporary copy of the slot, which the leader holds meanwhile.
- * Undefined if there is none worth it, or no slot to spare.
- */
-export async function peekBacklog(
-  { settings, log }: Context,
-  lane: Lane,
-  from: Lsn,
-  signal: AbortSignal,
-): Promise<Backlog | undefined> {
-  const options = { name: 'walbus decoder', settings: { ...PROVIDER_SETTINGS, work_mem: '64MB' }, signal };
-  const session = await connect(settings.database, options);
-  const [place] = await session.rows<{ flushed: string; reread: number }>(
-    'SELECT pg_current_wal_flush_lsn() AS flushed, ($2 - restart_lsn)::float8 AS reread FROM pg_replication_slots WHERE slot_name = $1',
-    [lane.slot, formatLsn(from)],
-  );
-  const upTo = minLsn(parseLsn(place!.flushed), (from + BigInt(BACKLOG_BYTES.most)) as Lsn);
-  const copy = `walbus_backlog_${randomBytes(6).toString('hex')}`;
-  try {
-    // Each reading starts over at the oldest open transaction, so a huge one is left to the stream.
-    if (upTo - from >= BACKLOG_BYTES.least && place!.reread < BACKLOG_BYTES.most) {
-      await session.run('SELECT pg_copy_logical_replication_slot($1, $2, true)', [lane.slot, copy]);
-      return {
-        upTo,
-        stream: ReplicationStream.peek(session, copy, upTo, pluginOptions(await readState(session, lane))),
-      };
-    }
-  } catch (error) {
-    log.debug(`streaming the backlog: ${explain(error).message}`);
-  }
-  session.close();
-  return undefined;
 }
 
 /** Before these releases, advancing a slot could let vacuum remove catalog rows that decoding still needs. */
@@ -114,7 +73,7 @@ async function skipPublished(session: Session, { slot }: Lane, { version }: Slot
   await session.run(
     `SELECT pg_replication_slot_advance(slot_name, confirmed_flush_lsn) FROM pg_replication_slots
      WHERE slot_name = $1 AND confirmed_flush_lsn - restart_lsn >= $2`,
-    [slot, BACKLOG_BYTES.least],
+    [slot, LEAST_BACKLOG_BYTES],
   );
 }
 

@@ -22,7 +22,9 @@ test('records read back from any offset, and a batch that is cut short is left f
     const from = 5 + (skip % first.length);
     const last = batchOf(second, 5 + first.length);
     const fetched = readBatches('t', Buffer.concat([batchOf(first, 5), last.subarray(0, cut % last.length)]), from);
-    expect(fetched.messages).toEqual(first.map((value, i) => ({ offset: 5 + i, value: `>${value}` })).slice(from - 5));
+    expect(fetched.messages.map(({ offset, value }) => ({ offset, value }))).toEqual(
+      first.map((value, i) => ({ offset: 5 + i, value: `>${value}` })).slice(from - 5),
+    );
     expect(fetched.next).toBe(5 + first.length);
   });
   fc.assert(property, { seed: 1 });

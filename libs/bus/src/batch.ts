@@ -2,7 +2,7 @@
 // costs several times the CPU of everything else that a service does.
 import { crc32c } from '@node-rs/crc32';
 import { WalbusError } from '@walbus/errors';
-import { type Message, type Offset, Words } from '@walbus/records';
+import { type Message, type Offset, type Span, copyBytes, Words } from '@walbus/records';
 import { CODECS, LZ4 } from './codecs';
 
 const HEADER_BYTES = 61;
@@ -103,17 +103,30 @@ export class BatchWriter {
     const { buffer, length } = this;
     this.length += bytes;
     if (bytes > 400) return void source.copy(buffer, length, 0, bytes);
-    const from = words.of(source);
-    const to = this.words.own.of(buffer);
-    let i = 0;
-    for (; i + 4 <= bytes; i += 4) to.setInt32(length + i, from.getInt32(i, true), true);
-    for (; i < bytes; i++) buffer[length + i] = source[i]!;
+    copyBytes(words.of(source), 0, bytes, this.words.own.of(buffer), length);
   }
 
   private varint(value: number): void {
     let rest = (value << 1) ^ (value >> 31);
     for (; rest > 0x7f; rest >>>= 7) this.buffer[this.length++] = (rest & 0x7f) | 0x80;
     this.buffer[this.length++] = rest;
+  }
+}
+
+class Stored implements Message, Span {
+  constructor(
+    readonly offset: Offset,
+    readonly bytes: Buffer,
+    readonly start: number,
+    readonly end: number,
+  ) {}
+
+  get value(): string {
+    return this.bytes.toString('utf8', this.start, this.end);
+  }
+
+  get span(): Span {
+    return this;
   }
 }
 
@@ -174,7 +187,7 @@ function readRecords(bytes: Buffer, base: number, from: Offset, messages: Messag
     at += keyBytes;
     const valueBytes = Math.max(varint(), 0);
     if (at + valueBytes >= end || end > bytes.length) throw new Error('a record is cut short');
-    if (offset >= from) messages.push({ offset, value: bytes.toString('utf8', at, at + valueBytes) });
+    if (offset >= from) messages.push(new Stored(offset, bytes, at, at + valueBytes));
     at = end;
   }
 }

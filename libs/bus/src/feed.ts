@@ -1,9 +1,20 @@
 // Follows the topics of one lane. Each is fetched ahead, up to a bound, while the caller works on earlier steps.
 import { setImmediate as yieldTurn } from 'node:timers/promises';
-import { type Ignored, type Lsn, Merger, type Position, type Step, copiedTopic } from '@walbus/records';
+import {
+  type Form,
+  type Ignored,
+  bytesIn,
+  type Lsn,
+  Merger,
+  type Position,
+  type Step,
+  copiedTopic,
+} from '@walbus/records';
 import { Bus } from './bus';
 
 const AHEAD_BYTES = 3 << 20;
+/** A run stays bytes, where other records swell into objects. */
+const RUN_WEIGHT = 0.2;
 /** Reading goes on while the caller waits for its database, in turns so short that no answer lies unread for long. */
 const TURN_BYTES = 48 << 10;
 const WAIT_MS = 5000;
@@ -15,8 +26,7 @@ export interface FeedOptions {
   node: string;
   position: Position;
   signal: AbortSignal;
-  /** See Merger. */
-  textSuffices?: boolean;
+  form?: Form;
   onIgnored?: (topic: string, why: Ignored) => void;
 }
 
@@ -43,7 +53,7 @@ export class Feed {
   private waiting: (() => void)[] = [];
 
   constructor(private readonly options: FeedOptions) {
-    this.merger = new Merger(options.node, options.position, options.textSuffices);
+    this.merger = new Merger(options.node, options.position, options.form);
     options.signal.addEventListener('abort', this.close);
     for (const reader of this.merger.readers) this.fill(reader).catch((error: Error) => this.fail(error));
   }
@@ -93,18 +103,22 @@ export class Feed {
       let { wanted } = reader;
       const { messages, next } = await bus.fetch(reader.topic, wanted, WAIT_MS);
       let turnBytes = 0;
-      for (const message of messages) {
-        // The merger has rewound the reader meanwhile.
-        if (reader.wanted !== wanted) break;
+      // Unless the merger has rewound the reader meanwhile.
+      for (let index = 0; index < messages.length && reader.wanted === wanted;) {
+        const message = messages[index]!;
+        const queued = reader.queuedBytes;
         const why = reader.push(message);
+        const taken = why ? 1 : this.merger.extend(reader, messages, index) - index;
+        index += taken;
         wanted = reader.wanted;
         if (why) onIgnored?.(reader.topic, why);
-        fencedBytes = why === 'deposed' ? fencedBytes + message.value.length : why ? fencedBytes : 0;
-        if ((turnBytes += message.value.length) < TURN_BYTES) continue;
+        fencedBytes = why === 'deposed' ? fencedBytes + bytesIn(message) : why ? fencedBytes : 0;
+        turnBytes += taken > 1 ? (reader.queuedBytes - queued) * RUN_WEIGHT : bytesIn(message);
+        if (turnBytes < TURN_BYTES && index < messages.length) continue;
         this.readBytes.set(reader.topic, (this.readBytes.get(reader.topic) ?? 0) + turnBytes);
         turnBytes = 0;
         this.merge();
-        await yieldTurn();
+        if (index < messages.length) await yieldTurn();
       }
       if (fencedBytes > MAX_FENCED_BYTES) throw copiedTopic(reader.topic);
       if (reader.wanted === wanted) reader.wanted = next;

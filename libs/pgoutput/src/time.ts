@@ -1,5 +1,7 @@
 export const POSTGRES_EPOCH_MS = Date.UTC(2000, 0, 1);
 
+const THREE_DIGITS = Array.from({ length: 1000 }, (_, i) => String(i).padStart(3, '0'));
+
 let cachedSecond = NaN;
 let cachedText = '';
 
@@ -10,5 +12,6 @@ export function formatTime(microseconds: number): string {
     cachedSecond = second;
     cachedText = new Date(POSTGRES_EPOCH_MS + second * 1000).toISOString().slice(0, -4);
   }
-  return `${cachedText}${String(microseconds - second * 1e6).padStart(6, '0')}Z`;
+  const rest = (microseconds - second * 1e6) | 0;
+  return cachedText + THREE_DIGITS[Math.floor(rest / 1000)]! + THREE_DIGITS[rest % 1000]! + 'Z';
 }

@@ -1,3 +1,4 @@
+import { viewOf } from '@walbus/records';
 import { malformed } from './frames';
 
 const MAX_COLUMNS = 1664;
@@ -7,6 +8,7 @@ const UNCHANGED = -2;
 /** A row's values where they lie in a message. One instance is read into again and again: rows cost no objects. */
 export class Tuple {
   bytes: Buffer = Buffer.alloc(0);
+  view = viewOf(this.bytes);
   count = 0;
   readonly starts = new Int32Array(MAX_COLUMNS);
   readonly ends = new Int32Array(MAX_COLUMNS);
@@ -14,15 +16,16 @@ export class Tuple {
   /** Returns where the tuple ends. */
   read(bytes: Buffer, at: number, limit: number): number {
     if (at + 2 > limit) throw malformed('a row is cut short');
-    this.bytes = bytes;
-    this.count = bytes.readUInt16BE(at);
+    if (bytes !== this.bytes) this.view = viewOf((this.bytes = bytes));
+    const { view } = this;
+    this.count = view.getUint16(at);
     if (this.count > MAX_COLUMNS) throw malformed(`a row of ${this.count} columns`);
     at += 2;
     for (let column = 0; column < this.count; column++) {
       const kind = bytes[at++];
       if (kind === 0x74 && at + 4 <= limit) {
         this.starts[column] = at + 4;
-        at += 4 + bytes.readUInt32BE(at);
+        at += 4 + view.getUint32(at);
         this.ends[column] = at;
       } else if (kind === 0x6e) this.starts[column] = NULL;
       else if (kind === 0x75) this.starts[column] = UNCHANGED;

@@ -2,3 +2,4 @@ export * from './connection-string';
 export * from './quote';
 export * from './replication-stream';
 export * from './session';
+export type { Statement } from './pipeline';

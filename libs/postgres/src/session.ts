@@ -5,6 +5,7 @@ import { Client, type QueryResult, type QueryResultRow } from 'pg';
 import { from as copyFrom, to as copyTo } from 'pg-copy-streams';
 import { type Connection, readConnectionString } from './connection-string';
 import { watchLiveness } from './liveness';
+import { Pipeline, Prepared, type Statement } from './pipeline';
 import { literal } from './quote';
 
 /** Values must read and print alike on every server, and no limit meant for applications may cut replication short. */
@@ -39,7 +40,6 @@ const FIXED_SETTINGS = {
   tcp_keepalives_count: '5',
 };
 
-const MAX_PREPARED = 2000;
 const PROBE_MS = 15_000;
 
 const ignore = (): void => undefined;
@@ -57,7 +57,7 @@ export interface SessionOptions {
 }
 
 export class Session {
-  private readonly prepared = new Map<string, string>();
+  private readonly prepared = new Prepared();
   private lost: Error | undefined;
   private awaiting = (): boolean => false;
   private latest: Promise<unknown> = Promise.resolve();
@@ -98,9 +98,16 @@ export class Session {
 
   /** Like `run`, for a statement that comes often: it is planned once. */
   repeat<R extends QueryResultRow>(text: string, values: unknown[]): Promise<QueryResult<R>> {
-    let name = this.prepared.get(text);
-    if (!name && this.prepared.size < MAX_PREPARED) this.prepared.set(text, (name = `walbus_${this.prepared.size}`));
+    const name = this.prepared.nameOf(text);
     return this.inTurn(() => this.client.query<R>({ name, text, values }));
+  }
+
+  /** Like `repeat` for each, in one round trip. Gives how many rows each has touched. */
+  pipeline(statements: Statement[]): Promise<number[]> {
+    return this.inTurn(
+      () =>
+        new Promise((resolve, reject) => this.client.query(new Pipeline(statements, this.prepared, resolve, reject))),
+    );
   }
 
   async transaction<T>(work: () => Promise<T>): Promise<T> {

@@ -1,5 +1,5 @@
 import fc from 'fast-check';
-import { JsonBytes, formatLsn, parseLsn, unite } from './index';
+import { formatLsn, parseLsn, unite } from './index';
 
 const place = { n: 3, schema: 's', table: 't' };
 
@@ -22,23 +22,6 @@ test('a row that leaves one filter for another is updated', () => {
   for (const united of [unite(leaves, enters), unite(enters, leaves)]) {
     expect(united).toEqual({ ...place, op: 'update', key: { id: 1 }, row: { id: 2 } });
   }
-});
-
-test('bytes written as a JSON string read back as the same text', () => {
-  const property = fc.property(
-    fc.array(fc.string({ unit: 'binary', maxLength: 3000, size: 'max' }), { maxLength: 4 }),
-    (texts) => {
-      const out = new JsonBytes();
-      out.text('[0');
-      for (const bytes of texts.map((text) => Buffer.from(text))) {
-        out.text(',');
-        out.string(bytes, 0, bytes.length);
-      }
-      out.text(']');
-      expect(JSON.parse(out.buffer.toString('utf8', 0, out.length))).toEqual([0, ...texts]);
-    },
-  );
-  fc.assert(property, { seed: 1 });
 });
 
 test('every LSN survives its text form', () => {

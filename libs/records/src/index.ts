@@ -13,3 +13,6 @@ export * from './topics';
 export * from './watermarks';
 export * from './line';
 export * from './words';
+export * from './raw-change';
+export * from './row-scanner';
+export * from './run';

@@ -1,5 +1,6 @@
 import fc from 'fast-check';
 import { JsonBytes } from './json-bytes';
+import { viewOf } from './words';
 
 test('any text is written as JSON.stringify writes it', () => {
   const unit = fc.oneof(
@@ -8,7 +9,7 @@ test('any text is written as JSON.stringify writes it', () => {
   );
   const property = fc.property(fc.string({ unit, maxLength: 30 }), fc.nat(3), (text, offset) => {
     const [out, bytes] = [new JsonBytes(), Buffer.from(`${'"'.repeat(offset)}${text}"`)];
-    out.string(bytes, offset, bytes.length - 1);
+    out.string(viewOf(bytes), offset, bytes.length - 1);
     expect(out.buffer.toString('utf8', 0, out.length)).toBe(JSON.stringify(text));
   });
   fc.assert(property, { seed: 1, numRuns: 5000 });

@@ -1,4 +1,4 @@
-import { Words } from './words';
+import { type Bytes, bytesOf, copyBytes, needsEscape, viewOf } from './words';
 
 const QUOTE = 0x22;
 const ZERO = 0x30;
@@ -8,26 +8,14 @@ const KEPT_BYTES = 4 << 20;
 
 /** JSON's escape for each byte that needs one. */
 const ESCAPES = Array.from({ length: BACKSLASH + 1 }, (_, byte) =>
-  Buffer.from(JSON.stringify(String.fromCharCode(byte)).slice(1, -1)),
+  bytesOf(JSON.stringify(String.fromCharCode(byte)).slice(1, -1)),
 );
-
-/** Whether any of four bytes is below a space, a quote or a backslash: a subtraction borrows from the top bit only then. */
-function needsEscape(word: number): boolean {
-  const quotes = word ^ 0x22222222;
-  const backslashes = word ^ 0x5c5c5c5c;
-  return (
-    ((((word - 0x20202020) & ~word) | ((quotes - 0x01010101) & ~quotes) | ((backslashes - 0x01010101) & ~backslashes)) &
-      0x80808080) !==
-    0
-  );
-}
 
 /** JSON text built as UTF-8 bytes, so that a value goes from the wire to a record without becoming a string. */
 export class JsonBytes {
   buffer = Buffer.allocUnsafe(INITIAL_BYTES);
   length = 0;
-  private readonly from = new Words();
-  private readonly to = new Words();
+  view = viewOf(this.buffer);
 
   text(json: string): void {
     this.reserve(json.length * 3);
@@ -60,30 +48,23 @@ export class JsonBytes {
     this.buffer[this.length++] = byte;
   }
 
-  whole(source: Uint8Array): void {
-    if (source.length < 16) return this.raw(source);
-    this.reserve(source.length);
-    this.buffer.set(source, this.length);
-    this.length += source.length;
+  raw({ view, length }: Bytes): void {
+    this.copy(view, 0, length);
   }
 
   /** For short runs a loop beats a call into the runtime. */
-  raw(source: Uint8Array, start = 0, end = source.length): void {
+  copy(source: DataView, start: number, end: number): void {
     this.reserve(end - start);
-    const { buffer } = this;
-    let at = this.length;
-    for (let i = start; i < end; i++) buffer[at++] = source[i]!;
-    this.length = at;
+    this.length = copyBytes(source, start, end, this.view, this.length);
   }
 
   /** Writes UTF-8 text as a JSON string. */
-  string(source: Uint8Array, start: number, end: number): void {
+  string(from: DataView, start: number, end: number): void {
     this.reserve(end - start + 2);
     let { buffer } = this;
     let at = this.length;
     buffer[at++] = QUOTE;
-    const from = this.from.of(source);
-    const to = this.to.of(buffer);
+    const to = this.view;
     let i = start;
     for (; i + 4 <= end; i += 4, at += 4) {
       const word = from.getInt32(i, true);
@@ -91,7 +72,7 @@ export class JsonBytes {
       to.setInt32(at, word, true);
     }
     for (; i < end; i++) {
-      const byte = source[i]!;
+      const byte = from.getUint8(i);
       if (byte >= 0x20 && byte !== QUOTE && byte !== BACKSLASH) {
         buffer[at++] = byte;
         continue;
@@ -108,17 +89,21 @@ export class JsonBytes {
   /** Keeps only the bytes from `start` on. */
   dropBefore(start: number): void {
     const rest = this.length - start;
-    if (rest === 0 && this.buffer.length > KEPT_BYTES) this.buffer = Buffer.allocUnsafe(INITIAL_BYTES);
+    if (rest === 0 && this.buffer.length > KEPT_BYTES)
+      this.view = viewOf((this.buffer = Buffer.allocUnsafe(INITIAL_BYTES)));
     else if (rest > 0) this.buffer.copyWithin(0, start, this.length);
     this.length = rest;
   }
 
   private reserve(bytes: number): void {
-    if (this.length + bytes <= this.buffer.length) return;
+    if (this.length + bytes > this.buffer.length) this.grow(bytes);
+  }
+
+  private grow(bytes: number): void {
     const grown = Buffer.allocUnsafe(
       Math.max(this.length + bytes + INITIAL_BYTES, Math.ceil(this.buffer.length * 1.5)),
     );
     this.buffer.copy(grown, 0, 0, this.length);
-    this.buffer = grown;
+    this.view = viewOf((this.buffer = grown));
   }
 }

@@ -6,6 +6,7 @@ import type { TopicPosition } from './position';
 import { type LaneIdentity, type TopicTail, restoredProvider } from './topic-tail';
 import { type Sink, TopicWriter } from './topic-writer';
 import type { Watermarks } from './watermarks';
+import { bytesOf } from './words';
 
 export type { Sink, TopicWriter };
 
@@ -27,10 +28,10 @@ export interface Commit {
   mayCarry(set: string): boolean;
 }
 
-const LSN = Buffer.from(',"lsn":"');
-const PREV = Buffer.from('","prev":"');
-const TIME = Buffer.from('","time":"');
-const AFTER = Buffer.from('","after":{');
+const LSN = bytesOf(',"lsn":"');
+const PREV = bytesOf('","prev":"');
+const TIME = bytesOf('","time":"');
+const AFTER = bytesOf('","after":{');
 
 export class LaneWriter {
   /** Everything up to here has been handed to the sinks. */
@@ -40,7 +41,7 @@ export class LaneWriter {
   private topics: TopicWriter[] = [];
   private commit!: Commit;
   private lsnText = '';
-  private opening = { origin: '', catalog: 0, bytes: Buffer.alloc(0) };
+  private opening = { origin: '', catalog: 0, bytes: bytesOf('') };
 
   constructor(
     private readonly identity: LaneIdentity,
@@ -132,12 +133,12 @@ export class LaneWriter {
       this.opening = {
         origin,
         catalog,
-        bytes: Buffer.from(
+        bytes: bytesOf(
           `,"kind":"transaction","node":"${node}","origin":"${origin}","epoch":${epoch},"catalog":${catalog},"xid":`,
         ),
       };
     }
-    out.whole(this.opening.bytes);
+    out.raw(this.opening.bytes);
     out.integer(xid);
     out.raw(LSN);
     out.ascii(this.lsnText);

@@ -3,6 +3,8 @@ import type { Change } from './change';
 import { formatLsn, parseLsn } from './lsn';
 import type { Offset } from './offset';
 import type { Slice, Transaction } from './step';
+import type { JsonBytes } from './json-bytes';
+import { bytesOf } from './words';
 
 export interface Line extends Transaction {
   /** On the last line: the sequence number in each set that carries it, and as `seq` in the first of them. */
@@ -19,7 +21,7 @@ export function formatLine({
   transaction: { node, origin, epoch, xid, time, catalog, ddl },
   lsn,
   changes,
-  changesJson,
+  text,
   first,
   sequences,
 }: Slice): string {
@@ -27,8 +29,35 @@ export function formatLine({
   return (
     `{${sequences?.[0] ? `"seq":${sequences[0].offset},"sequences":{${numbers}},` : ''}"kind":"transaction","node":"${node}",` +
     `"origin":"${origin}","epoch":${epoch},"xid":${xid},"lsn":"${formatLsn(lsn)}","time":"${time}","catalog":${catalog},` +
-    `${ddl ? `"ddl":${JSON.stringify(ddl)},` : ''}"first":${first},"last":${!!sequences},"changes":${changesJson ?? JSON.stringify(changes)}}\n`
+    `${ddl ? `"ddl":${JSON.stringify(ddl)},` : ''}"first":${first},"last":${!!sequences},"changes":${text ? `[${text.bytes.toString('utf8', text.start, text.end)}]` : JSON.stringify(changes)}}\n`
   );
+}
+
+const SEQ = bytesOf('{"seq":');
+const TIME = bytesOf('","time":"');
+const TIME_BYTES = '2026-01-02T03:04:05.678901Z'.length;
+
+/** The lines of a slice, or of each transaction of its run, as `formatLine` has them. */
+export function writeLines(out: JsonBytes, slice: Slice): void {
+  if (!slice.run) return out.text(formatLine(slice));
+  const { view, members } = slice.run;
+  const { node, origin, epoch, catalog } = slice.transaction;
+  const sequences = bytesOf(`,"sequences":{"${slice.sequences![0]!.set}":`);
+  const writer = bytesOf(`},"kind":"transaction","node":"${node}","origin":"${origin}","epoch":${epoch},"xid":`);
+  const whole = bytesOf(`","catalog":${catalog},"first":true,"last":true,"changes":[`);
+  for (const { seq, seqEnd, xid, lsnEnd, time, changes, end } of members) {
+    out.raw(SEQ);
+    out.copy(view, seq, seqEnd);
+    out.raw(sequences);
+    out.copy(view, seq, seqEnd);
+    out.raw(writer);
+    out.copy(view, xid, lsnEnd);
+    out.raw(TIME);
+    out.copy(view, time, time + TIME_BYTES);
+    out.raw(whole);
+    out.copy(view, changes, end);
+    out.byte(0x0a);
+  }
 }
 
 export function parseLine(text: string): Slice {

@@ -4,10 +4,17 @@ import { WalbusError } from '@walbus/errors';
 import { type Change, unite } from './change';
 import { type Lsn, NO_LSN, parseLsn } from './lsn';
 import { type Position, Progress } from './position';
-import type { TransactionRecord } from './record';
+import type { Message, TransactionRecord } from './record';
 import type { Passed, Sequence, Slice, Step } from './step';
+import { RowScanner } from './row-scanner';
 import { type Entry, TopicReader } from './topic-reader';
 import { setTopic } from './topics';
+
+/**
+ * How a reader wants changes. Whoever only passes them on takes `text`, and whoever writes them in bulk `rows`. Either
+ * gets objects where that cannot be, as when two sets carry one transaction.
+ */
+export type Form = 'objects' | 'text' | 'rows';
 
 /** The transaction that is leaving. */
 interface Open {
@@ -26,14 +33,15 @@ export class Merger {
   /** A transaction whose remaining changes nobody wants. */
   skimmed: Lsn | undefined;
   private open: Open | undefined;
+  private readonly scanner: RowScanner | undefined;
 
   constructor(
     node: string,
     position: Position,
-    /** For whoever only passes changes on: a slice that has `changesJson` may then lack `changes`. */
-    private readonly textSuffices = false,
+    private readonly form: Form = 'objects',
   ) {
     this.progress = new Progress(position);
+    this.scanner = form === 'rows' ? new RowScanner() : undefined;
     this.readers = Object.keys(position.topics)
       .sort()
       .map((set) => new TopicReader(set, setTopic(node, set), position.epoch, position.topics[set]!));
@@ -44,6 +52,11 @@ export class Merger {
     const step = this.open ? this.slice(this.open) : (this.pass() ?? this.begin());
     if (step) this.progress.add(step);
     return step;
+  }
+
+  /** After the message at `index` was pushed to the reader: takes in any that form a run with it. Gives the next index. */
+  extend(reader: TopicReader, messages: Message[], index: number): number {
+    return this.form === 'objects' ? index + 1 : reader.extend(messages, index, this.progress.lsn, this.scanner);
   }
 
   private pass(): Passed | undefined {
@@ -79,17 +92,13 @@ export class Merger {
     // By far the most common: one record is the whole transaction.
     if (carriers.length === 1 && record.last) {
       const carrier = carriers[0]!;
-      const changes = this.textSuffices && record.changesJson ? [] : carrier.changesOf(record);
+      const { run } = least;
+      const sequences = [{ set: carrier.set, offset: record.seq }];
+      const slice: Slice = { kind: 'slice', transaction: record, lsn, changes: [], first: true, sequences };
+      if (run) Object.assign(slice, { run, rows: this.scanner && run.rows });
+      else if (!this.keepUnread(record, slice)) slice.changes = carrier.changesOf(record);
       carrier.shift();
-      return {
-        kind: 'slice',
-        transaction: record,
-        lsn,
-        changes,
-        changesJson: record.changesJson,
-        first: true,
-        sequences: [{ set: carrier.set, offset: record.seq }],
-      };
+      return slice;
     }
     this.open = { record, lsn, first: true, carriers, unfinished: carriers, sequences: [] };
     return this.slice(this.open);
@@ -103,7 +112,9 @@ export class Merger {
     }
     if (parts.length < open.unfinished.length) return undefined;
 
-    if (!(this.textSuffices && open.carriers.length === 1) && open.lsn !== this.skimmed)
+    // With one carrier, each slice is one whole part.
+    const kept: Pick<Slice, 'text' | 'rows'> = {};
+    if (open.lsn !== this.skimmed && !(open.carriers.length === 1 && this.keepUnread(parts[0]!, kept)))
       parts.forEach((part, i) => open.unfinished[i]!.changesOf(part));
     const changes = parts.length === 1 ? parts[0]!.changes.splice(0) : takeMerged(parts);
     open.unfinished = open.unfinished.filter((reader, i) => {
@@ -122,13 +133,18 @@ export class Merger {
       changes,
       first: open.first,
       sequences,
+      ...kept,
     };
-    // With one carrier, each slice is one whole part.
-    if (open.carriers.length === 1) slice.changesJson = parts[0]!.changesJson;
     if (open.first && !last) slice.sets = open.carriers.map(({ set }) => set);
     open.first = false;
     if (last) this.open = undefined;
     return slice;
+  }
+
+  private keepUnread({ unread }: TransactionRecord, slice: Pick<Slice, 'text' | 'rows'>): boolean {
+    if (unread && this.form === 'text') slice.text = unread;
+    else if (unread && this.scanner) slice.rows = this.scanner.rowsIn(unread);
+    return !!(slice.text ?? slice.rows);
   }
 
   /** One topic will have the transaction again after its `start`; the others must be read again to match it. */

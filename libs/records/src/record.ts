@@ -2,7 +2,6 @@ import { WalbusError } from '@walbus/errors';
 import type { CatalogEntry } from './catalog-entry';
 import type { Change } from './change';
 import type { Offset } from './offset';
-import type { QuickReader } from './quick-reader';
 import type { Watermarks } from './watermarks';
 
 export const FORMAT_VERSION = 1;
@@ -53,8 +52,8 @@ export interface TransactionRecord extends InLane {
   part: number;
   last: boolean;
   changes: Change[];
-  /** Not in the record itself: a reader may keep `changes` here as it found them. */
-  changesJson?: string;
+  /** Not in the record itself: where the changes lie, between their brackets, until they are read. */
+  unread?: Span;
   /** A piece of the JSON text of one change that is larger than a record. */
   fragment?: { text: string; last: boolean };
 }
@@ -69,10 +68,36 @@ export interface CatalogRecord extends Envelope, CatalogEntry {
 export type LaneRecord = StartRecord | MarkRecord | TransactionRecord;
 export type WalbusRecord = LaneRecord | CatalogRecord;
 
+export interface Span {
+  bytes: Buffer;
+  start: number;
+  end: number;
+}
+
 /** A Kafka record as it was fetched. */
 export interface Message {
   offset: Offset;
   value: string;
+  /** The same as bytes. A reader that goes by these spares the making of `value`. */
+  span?: Span;
+}
+
+export const bytesIn = (message: Message): number =>
+  message.span ? message.span.end - message.span.start : message.value.length;
+
+const CHANGES = Buffer.from(',"changes":[');
+const CLOSING = Buffer.from(']}').readUInt16BE();
+
+/** Leaves a transaction's changes unread, if they come last as the decoder writes them. */
+function parseHeader({ bytes, start, end }: Span): unknown {
+  const at =
+    end > start + 2 && bytes.readUInt16BE(end - 2) === CLOSING ? bytes.subarray(start, end).indexOf(CHANGES) : -1;
+  if (at < 0) return undefined;
+  const header = JSON.parse(
+    `${bytes.toString('utf8', start, start + at)},"changes":[],"unread":null}`,
+  ) as TransactionRecord;
+  header.unread = { bytes, start: start + at + CHANGES.length, end: end - 2 };
+  return header;
 }
 
 /** Why a reader passes over a message. */
@@ -81,10 +106,11 @@ export type Ignored = 'deposed' | 'foreign' | 'unknown';
 const KINDS: unknown[] = ['transaction', 'mark', 'start', 'catalog'] satisfies WalbusRecord['kind'][];
 
 /** The fence: only a record that lies at the offset its writer expected counts. */
-export function readRecord(topic: string, { offset, value }: Message, quick?: QuickReader): WalbusRecord | Ignored {
+export function readRecord(topic: string, message: Message, lazily = false): WalbusRecord | Ignored {
+  const { offset, span } = message;
   let record: { v?: unknown; seq?: unknown; kind?: unknown } | null;
   try {
-    record = quick?.readHeader(value) ?? (JSON.parse(value) as typeof record);
+    record = ((lazily && span && parseHeader(span)) || JSON.parse(message.value)) as typeof record;
   } catch {
     return 'foreign';
   }
@@ -100,8 +126,8 @@ export function readRecord(topic: string, { offset, value }: Message, quick?: Qu
   return KINDS.includes(record.kind) ? (record as WalbusRecord) : 'unknown';
 }
 
-export function readLaneRecord(topic: string, message: Message, quick?: QuickReader): LaneRecord | Ignored {
-  const record = readRecord(topic, message, quick);
+export function readLaneRecord(topic: string, message: Message, lazily = false): LaneRecord | Ignored {
+  const record = readRecord(topic, message, lazily);
   return typeof record !== 'string' && record.kind === 'catalog' ? 'unknown' : record;
 }
 

@@ -1,7 +1,9 @@
 import type { Change } from './change';
 import type { Lsn } from './lsn';
 import type { Offset } from './offset';
-import type { TransactionRecord } from './record';
+import type { RawChange } from './raw-change';
+import type { Span, TransactionRecord } from './record';
+import type { Run } from './run';
 import type { Watermarks } from './watermarks';
 
 export type Transaction = Pick<TransactionRecord, 'node' | 'origin' | 'epoch' | 'xid' | 'time' | 'catalog' | 'ddl'>;
@@ -18,8 +20,12 @@ export interface Slice {
   transaction: Transaction;
   lsn: Lsn;
   changes: Change[];
-  /** The same as text, where it is at hand. Whoever alters `changes` must not pass this on. */
-  changesJson?: string;
+  /** For a reader that asked for text, in place of `changes`. */
+  text?: Span;
+  /** For a reader that asked for rows, in place of `changes`. */
+  rows?: RawChange[];
+  /** For either: the slice stands for all of these transactions, and its other fields are those of the last. */
+  run?: Run;
   first: boolean;
   /** The sets that carry it, where `sequences` cannot tell yet. */
   sets?: string[];
@@ -44,3 +50,14 @@ export interface Abort {
 }
 
 export type Step = Slice | Passed | Abort;
+
+/** The same with `changes`, for a slice that has `rows`. */
+export function parsed(slice: Slice): Slice[] {
+  const { run, rows, sequences } = slice;
+  if (run) return run.slices(sequences![0]!.set);
+  return [rows ? { ...slice, rows: undefined, changes: rows.map((row) => row.parse()) } : slice];
+}
+
+export const sizeOf = ({ rows, changes }: Slice): number => (rows ?? changes).length;
+
+export const transactionsIn = ({ run }: Slice): number => run?.members.length ?? 1;

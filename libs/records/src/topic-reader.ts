@@ -4,14 +4,16 @@ import { WalbusError } from '@walbus/errors';
 import type { Change } from './change';
 import { type Lsn, NO_LSN, maxLsn, parseLsn } from './lsn';
 import { type Offset, offsetBy } from './offset';
+import type { RowScanner } from './row-scanner';
+import { Run } from './run';
 import type { TopicPosition } from './position';
-import { QuickReader, UNREAD } from './quick-reader';
 import {
   GapError,
   type Ignored,
   type LaneRecord,
   type Message,
   type TransactionRecord,
+  bytesIn,
   readLaneRecord,
 } from './record';
 
@@ -19,7 +21,11 @@ export interface Entry<R extends LaneRecord = LaneRecord> {
   record: R;
   lsn: Lsn;
   bytes: number;
+  /** `record` is then its last. */
+  run?: Run;
 }
+
+const MAX_RUN_BYTES = 256 << 10;
 
 /** Merging would never end on numbers that go back. */
 function inOrder(changes: Change[]): boolean {
@@ -40,7 +46,6 @@ export class TopicReader {
   private prev!: string | null;
   private queue: Entry[] = [];
   private taken = 0;
-  private readonly quick = new QuickReader();
   private unfinished: TransactionRecord | undefined;
   private fragments: string[] = [];
 
@@ -70,7 +75,14 @@ export class TopicReader {
   /** They are read only when they are wanted. */
   changesOf(record: TransactionRecord): Change[] {
     try {
-      if (record.changes === UNREAD) record.changes = this.quick.readChanges(record.changesJson!);
+      if (record.unread) {
+        // A later format may have fields after the changes.
+        const { bytes, start, end } = record.unread;
+        record.changes = (
+          JSON.parse(`{"changes":[${bytes.toString('utf8', start, end)}]}`) as TransactionRecord
+        ).changes;
+        record.unread = undefined;
+      }
       if (inOrder(record.changes)) return record.changes;
     } catch {
       // The parser's own message would quote the data.
@@ -90,10 +102,33 @@ export class TopicReader {
   }
 
   push(message: Message): Ignored | undefined {
-    const record = readLaneRecord(this.topic, message, this.quick);
-    if (typeof record !== 'string') this.accept(record, message.value.length);
+    const record = readLaneRecord(this.topic, message, true);
+    if (typeof record !== 'string') this.accept(record, bytesIn(message));
     this.wanted = offsetBy(message.offset, 1);
     return typeof record === 'string' ? record : undefined;
+  }
+
+  /** Joins the message at `index`, which was just pushed, with those that continue it. Gives the index after them. */
+  extend(messages: Message[], index: number, after: Lsn, scanner: RowScanner | undefined): number {
+    const entry = this.queue.at(-1);
+    let next = index + 1;
+    if (entry?.record.kind !== 'transaction' || entry.record.seq !== messages[index]!.offset) return next;
+    const { unread, last, after: others } = entry.record;
+    if (!unread || !last || next === messages.length || entry.lsn <= after || Object.keys(others).length > 0)
+      return next;
+    const run = new Run(unread.bytes, entry.record, scanner);
+    if (!run.add(messages[index]!)) return next;
+    let bytes = 0;
+    while (next < messages.length && bytes < MAX_RUN_BYTES && run.add(messages[next]!))
+      bytes += bytesIn(messages[next++]!);
+
+    const record = readLaneRecord(this.topic, messages[next - 1]!, true);
+    if (typeof record === 'string' || record.kind !== 'transaction') throw this.damaged(entry.record);
+    Object.assign(entry, { record, run, lsn: parseLsn(record.lsn), bytes: entry.bytes + bytes });
+    this.queuedBytes += bytes;
+    this.prev = record.lsn;
+    this.wanted = offsetBy(record.seq, 1);
+    return next;
   }
 
   private accept(record: LaneRecord, bytes: number): void {

@@ -36,7 +36,7 @@ export class TopicTail {
   }
 
   add(message: Message): void {
-    const record = readLaneRecord(this.topic, message);
+    const record = readLaneRecord(this.topic, message, true);
     if (record === 'deposed' && !message.value.includes('"kind":"start"')) this.fenced++;
     if (typeof record === 'string') return;
     this.valid++;

@@ -4,6 +4,7 @@ import { type Lsn, NO_LSN, parseLsn } from './lsn';
 import { type Offset, offsetBy } from './offset';
 import { FORMAT_VERSION } from './record';
 import type { TopicTail } from './topic-tail';
+import { bytesOf } from './words';
 
 /** Appends records to a topic, in order, and fails as a whole unless each lands at the offset expected. */
 export interface Sink {
@@ -16,8 +17,8 @@ export interface Sink {
 const COMMA = 0x2c;
 const CLOSE_ARRAY = 0x5d;
 const CLOSE_OBJECT = 0x7d;
-const OPENING = Buffer.from(`{"v":${FORMAT_VERSION},"seq":`);
-const ONLY_PART = Buffer.from(',"part":0,"last":true,"changes":[');
+const OPENING = bytesOf(`{"v":${FORMAT_VERSION},"seq":`);
+const ONLY_PART = bytesOf(',"part":0,"last":true,"changes":[');
 const NO_BODY = Buffer.alloc(0);
 
 export class TopicWriter {
@@ -93,14 +94,14 @@ export class TopicWriter {
   }
 
   private sendFragments(): void {
-    const { buffer, length } = this.draft;
+    const { buffer, view, length } = this.draft;
     const body = new JsonBytes();
     for (let start = 0, end; start < length; start = end) {
       // Escaping JSON text at most doubles it. No cut may fall inside a character.
       end = Math.min(length, start + (this.room >> 1));
       while (end < length && (buffer[end]! & 0xc0) === 0x80) end--;
       body.dropBefore(body.length);
-      body.string(buffer, start, end);
+      body.string(view, start, end);
       body.text('}}');
       this.sendPart(false, `"changes":[],"fragment":{"last":${end === length},"text":`, body.buffer, body.length);
     }
@@ -110,7 +111,7 @@ export class TopicWriter {
   private sendPart(last: boolean, opening: string, body: Buffer, bytes: number): void {
     const head = this.beginRecord();
     this.header(head, this, last);
-    if (this.part++ === 0 && last) head.whole(ONLY_PART);
+    if (this.part++ === 0 && last) head.raw(ONLY_PART);
     else head.ascii(`,"part":${this.part - 1},"last":${last},${opening}`);
     this.send(body, bytes);
   }

@@ -1,13 +1,57 @@
-/**
- * Reads or writes a buffer four bytes at a time. For runs of up to a few hundred bytes that is several times quicker
- * than single bytes, and than a call into the runtime. Making a view is not, so the latest is kept.
- */
+// Text is read and written several bytes at a time. For runs of up to a few hundred bytes that is several times quicker
+// than single bytes, and than a call into the runtime. Eight bytes of UTF-8 are never a NaN, and eight of JSON never a
+// zero, so as doubles they are copied and compared exactly.
+
+/** Making a view is slow, so the latest is kept. */
 export class Words {
   private bytes: Uint8Array | undefined;
   private view!: DataView;
 
   of(bytes: Uint8Array): DataView {
-    if (bytes !== this.bytes) this.view = new DataView((this.bytes = bytes).buffer, bytes.byteOffset, bytes.length);
+    if (bytes !== this.bytes) this.view = viewOf((this.bytes = bytes));
     return this.view;
   }
 }
+
+/** Whether any of four bytes is below a space, a quote or a backslash: a subtraction borrows from the top bit only then. */
+export function needsEscape(word: number): boolean {
+  const quotes = word ^ 0x22222222;
+  const backslashes = word ^ 0x5c5c5c5c;
+  const borrowed =
+    ((word - 0x20202020) & ~word) | ((quotes - 0x01010101) & ~quotes) | ((backslashes - 0x01010101) & ~backslashes);
+  return (borrowed & 0x80808080) !== 0;
+}
+
+/** Gives where the copy ends. */
+export function copyBytes(from: DataView, start: number, end: number, to: DataView, at: number): number {
+  const shift = at - start;
+  if (end - start < 8) for (let i = start; i < end; i++) to.setUint8(i + shift, from.getUint8(i));
+  else {
+    for (let i = start; i < end - 8; i += 8) to.setFloat64(i + shift, from.getFloat64(i, true), true);
+    to.setFloat64(end - 8 + shift, from.getFloat64(end - 8, true), true);
+  }
+  return end + shift;
+}
+
+export const startsWith = (bytes: Bytes, at: number, { view, length }: Bytes): boolean =>
+  at + length <= bytes.length && sameBytes(view, 0, length, bytes.view, at);
+
+export function sameBytes(a: DataView, start: number, end: number, b: DataView, at: number): boolean {
+  const shift = at - start;
+  if (end - start < 8) {
+    for (let i = start; i < end; i++) if (a.getUint8(i) !== b.getUint8(i + shift)) return false;
+    return true;
+  }
+  for (let i = start; i < end - 8; i += 8) if (a.getFloat64(i, true) !== b.getFloat64(i + shift, true)) return false;
+  return a.getFloat64(end - 8, true) === b.getFloat64(end - 8 + shift, true);
+}
+
+export const viewOf = (bytes: Uint8Array): DataView => new DataView(bytes.buffer, bytes.byteOffset, bytes.length);
+
+/** A view's own `byteLength` is a call into the runtime. */
+export interface Bytes {
+  view: DataView;
+  length: number;
+}
+
+export const bytesOf = (text: string): Bytes => ({ view: viewOf(Buffer.from(text)), length: Buffer.byteLength(text) });

@@ -1,5 +1,24 @@
 import fc from 'fast-check';
-import { collapse } from './collapse';
+import { RowScanner } from '@walbus/records';
+import { collapse as collapseRaw } from './collapse';
+
+const scanner = new RowScanner();
+
+function collapse(changes) {
+  const net = collapseRaw(
+    changes.length > 0 ? scanner.rowsOf(changes.map((each) => ({ n: 0, schema: 's', table: 't', ...each }))) : [],
+    scanner,
+  );
+  const parts = (list, part) => net[list].map((change) => change.parse()[part]);
+  return (
+    net && {
+      absent: parts('absent', 'key'),
+      deletes: parts('deletes', 'key'),
+      updates: parts('updates', 'row'),
+      inserts: parts('inserts', 'row'),
+    }
+  );
+}
 
 const KEYS = [['id'], ['id', '__proto__']];
 const keyOf = (columns, id) => Object.fromEntries(columns.map((name, i) => [name, i === 0 ? id : String(id % 2)]));

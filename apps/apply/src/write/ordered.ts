@@ -1,7 +1,8 @@
-// Applies changes one by one. Each first tries the statement that does it when nothing is in the way; only if that
-// touches no row do we look at what is there, and resolve the conflict.
+// Applies changes in order. Each first tries the statement that does it when nothing is in the way, many in one round
+// trip. If one of them touches no row, all are taken back and go one by one: we look at what is there, and resolve it.
+import { setImmediate as yieldTurn } from 'node:timers/promises';
 import { WalbusError, explain } from '@walbus/errors';
-import { type Session, identifier, identifiers } from '@walbus/postgres';
+import { type Session, type Statement, identifier, identifiers } from '@walbus/postgres';
 import {
   type Delete,
   type Insert,
@@ -9,15 +10,30 @@ import {
   type RowChange,
   type Slice,
   type Update,
-  type Value,
   tableLabel,
 } from '@walbus/records';
 import type { Subscription } from '../subscription';
 import { type ConflictLog, type ConflictType, remoteWins } from './conflicts';
 import type { Origin } from './origin';
-import { type Column, MissingTable, type Table, type Tables, matches } from './tables';
+import {
+  type Condition,
+  FirstTries,
+  type Found,
+  Parameters,
+  assignment,
+  clashes,
+  firstTry,
+  identity,
+} from './row-statements';
+import { MissingTable, type Table, type Tables } from './tables';
 import { transform } from './transform';
-import { asText } from './values';
+
+const PIPELINED = 500;
+
+export interface Placed {
+  slice: Slice;
+  change: RowChange;
+}
 
 export class RowError extends WalbusError {
   constructor(
@@ -31,76 +47,57 @@ export class RowError extends WalbusError {
   }
 }
 
-/** A row that we have locked. */
-interface Found {
-  tableoid: number;
-  ctid: string;
-  row: string;
-  undisputed: boolean;
-  time: string | null;
-  origin: string | null;
-}
-
-/** Collects a statement's parameters as its text is put together. */
-class Parameters {
-  readonly values: (string | null)[] = [];
-
-  add(value: Value | undefined, type: string): string {
-    return `$${this.values.push(asText(value))}::${type}`;
-  }
-
-  of(column: Column, row: Row): string {
-    return this.add(row[column.name], column.baseType);
-  }
-
-  match(columns: Column[], row: Row): string {
-    return columns.map((column) => matches(column, this.of(column, row))).join(' AND ');
-  }
-
-  at({ tableoid, ctid }: Found): string {
-    return `t.tableoid = ${this.add(tableoid, 'oid')} AND t.ctid = ${this.add(ctid, 'tid')}`;
-  }
-}
-
-type Condition = (parameters: Parameters) => string;
-
-/** For each unique index that the row has values for, the condition that finds its like. */
-function clashes(table: Table, row: Row): Condition[] {
-  const usable = table.uniques.filter((names) => names.every((name) => Object.hasOwn(row, name) && row[name] !== null));
-  return usable.map(
-    (names) => (parameters) =>
-      parameters.match(
-        names.map((name) => table.column(name)),
-        row,
-      ),
-  );
-}
-
-/** Without a key the whole old row is compared, as text: not every type has an equality, and some are too lenient. */
-function identity(table: Table, { key, old = {} }: Update | Delete): Condition {
-  const columns = Object.keys(key).map((name) => table.column(name));
-  if (columns.length > 0) return (parameters) => parameters.match(columns, key);
-  return (parameters) => {
-    const same = table
-      .writable(Object.keys(old))
-      .map(
-        ({ name, type }) =>
-          `t.${identifier(name)}::text COLLATE "C" IS NOT DISTINCT FROM ${parameters.add(old[name], type)}::text`,
-      );
-    return [clashes(table, old)[0]?.(parameters) ?? 'true', ...same].join(' AND ');
-  };
-}
-
 export class OrderedPath {
+  private readonly tries: FirstTries;
+
   constructor(
     private readonly session: Session,
     private readonly subscription: Subscription,
     private readonly tables: Tables,
     private readonly origin: Origin,
     private readonly conflicts: ConflictLog,
-  ) {}
+  ) {
+    this.tries = new FirstTries(origin.undisputed);
+  }
 
-  async write(slice: Slice, given: RowChange): Promise<void> {
+  async writeAll(changes: Placed[]): Promise<void> {
+    let next = this.triesFrom(changes, 0);
+    for (let at = 0; at < changes.length;) {
+      const taken = changes.slice(at, (at += Math.max(next.length, 1)));
+      const trying = next.length > 0 && this.tryAll(next);
+      // The next ones are made while the server works.
+      [next] = await Promise.all([yieldTurn().then(() => this.triesFrom(changes, at)), trying]);
+      if (!(await trying)) for (const { slice, change } of taken) await this.write(slice, change);
+    }
+  }
+
+  /** Up to the first change that has no first try, or cannot be written at all. */
+  private triesFrom(changes: Placed[], from: number): Statement[] {
+    const statements: Statement[] = [];
+    try {
+      for (let at = from; at < changes.length && statements.length < PIPELINED; at++) {
+        const { change } = changes[at]!;
+        const table = this.tables.transformOf(change) ? undefined : this.tables.get(change);
+        const statement = table && this.tries.of(table, table.stamped(change));
+        if (!statement) break;
+        statements.push(statement);
+      }
+    } catch {
+      // `write` raises it again, with its place.
+    }
+    return statements;
+  }
+
+  private async tryAll(statements: Statement[]): Promise<boolean> {
+    const counts = await this.session.pipeline([{ text: 'SAVEPOINT tries' }, ...statements]).catch((error: Error) => {
+      if (explain(error).transient) throw error;
+    });
+    const done = counts?.slice(1).every((count) => count === 1) === true;
+    await this.session.run(`${done ? '' : 'ROLLBACK TO tries;'} RELEASE tries`);
+    return done;
+  }
+
+  private async write(slice: Slice, given: RowChange): Promise<void> {
     try {
       const name = this.tables.transformOf(given);
       if (name) return await transform(this.session, name, this.subscription.provider, given);
@@ -116,18 +113,9 @@ export class OrderedPath {
 
   private async insert(table: Table, slice: Slice, change: Insert): Promise<void> {
     const { row } = change;
-    const columns = table.writable(Object.keys(row));
-    const conditions = clashes(table, row);
-    const inserted = await this.run((parameters) => {
-      const list = columns.length > 0 ? `(${identifiers(columns.map(({ name }) => name))})` : '';
-      const free = conditions.map(
-        (clash) => ` AND NOT EXISTS (SELECT FROM ${table.only} AS t WHERE ${clash(parameters)})`,
-      );
-      const values = columns.map((column) => parameters.of(column, row));
-      return `INSERT INTO ${table.name} ${list} OVERRIDING SYSTEM VALUE SELECT ${values.join(', ')} WHERE true${free.join('')}`;
-    });
+    if (await this.run(firstTry(table, change, this.origin.undisputed)!)) return;
     // If nothing is found, a trigger has turned the row away.
-    for (const clash of inserted ? [] : conditions) {
+    for (const clash of clashes(table, row)) {
       const found = await this.find(table, clash);
       if (!found) continue;
       if (await this.resolve(slice, change, 'insert_exists', found)) await this.overwrite(table, found, row);
@@ -136,33 +124,25 @@ export class OrderedPath {
   }
 
   private async update(table: Table, slice: Slice, change: Update): Promise<void> {
-    const { row, key } = change;
-    const where = identity(table, change);
-    const columns = table.writable(Object.keys(row));
-    const fixed = columns.filter((column) => column.fixed);
-    const plain = (parameters: Parameters): string =>
-      [where(parameters), this.origin.undisputed, ...fixed.map((column) => parameters.match([column], row))].join(
-        ' AND ',
-      );
-    // A trigger that turns the update away must not be asked twice, so with triggers we look first.
-    const direct = Object.keys(key).length > 0 && !table.triggers;
-    if (direct && (await this.assign(table, row, plain))) return;
-
-    const found = await this.find(table, where);
+    const { row } = change;
+    if (await this.direct(table, change)) return;
+    const found = await this.find(table, identity(table, change));
     if (!found) return this.conflicts.record(slice, change, 'update_missing', 'skip', null);
     if (found.undisputed || (await this.resolve(slice, change, 'update_differs', found)))
       await this.overwrite(table, found, row);
   }
 
   private async delete(table: Table, slice: Slice, change: Delete): Promise<void> {
-    let where = identity(table, change);
-    const lookFirst = Object.keys(change.key).length === 0 || table.triggers;
-    const found = lookFirst ? await this.find(table, where) : undefined;
-    if (found) where = (parameters) => parameters.at(found);
-    const deleted =
-      (found || !lookFirst) &&
-      (await this.run((parameters) => `DELETE FROM ${table.only} AS t WHERE ${where(parameters)}`));
-    if (!deleted && !found) await this.conflicts.record(slice, change, 'delete_missing', 'skip', null);
+    if (await this.direct(table, change)) return;
+    const found = await this.find(table, identity(table, change));
+    if (found) await this.run((parameters) => `DELETE FROM ${table.only} AS t WHERE ${parameters.at(found)}`);
+    else await this.conflicts.record(slice, change, 'delete_missing', 'skip', null);
+  }
+
+  /** A trigger that turns the change away must not be asked twice, so with triggers we look first. */
+  private async direct(table: Table, change: Update | Delete): Promise<boolean> {
+    const statement = table.triggers ? undefined : firstTry(table, change, this.origin.undisputed);
+    return statement !== undefined && this.run(statement);
   }
 
   private async resolve(slice: Slice, change: Insert | Update, type: ConflictType, found: Found): Promise<boolean> {
@@ -193,7 +173,7 @@ export class OrderedPath {
       (await this.run(
         (parameters) => `SELECT FROM ${table.only} AS t WHERE ${at(parameters)} AND ${parameters.match(fixed, row)}`,
       ));
-    if (keepsFixed) return void (await this.assign(table, row, at));
+    if (keepsFixed) return void (await this.run(assignment(table, row, at)));
 
     // An identity column that is generated always takes a given value only in an insert.
     const columns = table.writable([...table.columns.keys()]);
@@ -204,16 +184,6 @@ export class OrderedPath {
       return `WITH gone AS (DELETE FROM ${table.only} AS t WHERE ${at(parameters)} RETURNING *)
               INSERT INTO ${table.name} (${identifiers(columns.map(({ name }) => name))}) OVERRIDING SYSTEM VALUE
               SELECT ${values.join(', ')} FROM gone`;
-    });
-  }
-
-  private assign(table: Table, row: Row, where: Condition): Promise<boolean> {
-    const columns = table.writable(Object.keys(row)).filter((column) => !column.fixed);
-    return this.run((parameters) => {
-      const assignments = columns
-        .map((column) => `${identifier(column.name)} = ${parameters.of(column, row)}`)
-        .join(', ');
-      return `${assignments ? `UPDATE ${table.only} AS t SET ${assignments}` : `SELECT FROM ${table.only} AS t`} WHERE ${where(parameters)}`;
     });
   }
 

@@ -3,46 +3,40 @@
 import { pipeline } from 'node:stream/promises';
 import { setImmediate as yieldTurn } from 'node:timers/promises';
 import { type Session, identifier, identifiers } from '@walbus/postgres';
-import type { Row } from '@walbus/records';
-import { type NetChanges, sameColumns } from './collapse';
+import type { RawChange } from '@walbus/records';
+import type { NetChanges } from './collapse';
 import { type Column, type Table, matches } from './tables';
-import { arraysOf, copyLine } from './values';
+import { arraysOf, copyLines } from './values';
 
-const COPY_CHUNK_ROWS = 2000;
+const COPY_CHUNK_ROWS = 1000;
 
 /** Rows by the columns that they have. */
-function byShape(rows: Row[]): { names: string[]; rows: Row[] }[] {
-  const shapes = new Map<string, { names: string[]; rows: Row[] }>();
-  let shape: { names: string[]; rows: Row[] } | undefined;
+function byColumns(rows: RawChange[]): RawChange[][] {
+  const groups = new Map<string, RawChange[]>();
   for (const row of rows) {
-    const names = Object.keys(row);
-    if (!shape || !sameColumns(names, shape.names)) {
-      shape = shapes.get(names.join('\0')) ?? { names, rows: [] };
-      shapes.set(names.join('\0'), shape);
-    }
-    shape.rows.push(row);
+    const group = groups.get(row.shape.row.id);
+    if (group) group.push(row);
+    else groups.set(row.shape.row.id, [row]);
   }
-  return [...shapes.values()];
+  return [...groups.values()];
 }
 
-/** Neighbours in an index are mostly neighbours in memory too. Whole numbers are the keys that are cheap to sort. */
-function inKeyOrder(rows: Row[], column: Column | undefined): Row[] {
-  if (!column || !/^pg_catalog\.int[248]$/.test(column.baseType)) return rows;
-  const scale = 2 ** Math.ceil(Math.log2(rows.length + 1));
-  // Key and index in one number, so that the sort needs no callback.
-  const order = Float64Array.from(rows, (row, index) => ((Number(row[column.name]) || 0) >>> 0) * scale + index).sort();
-  return Array.from(order, (each) => rows[each % scale]!);
-}
-
-/** The rows as a relation named `u`. */
-function given(columns: Column[], rows: Row[]): { from: string; values: string[]; value: (column: Column) => string } {
+/** The rows as a relation named `u`. Neighbours in an index are mostly neighbours in memory too, hence the order. */
+function given(
+  columns: Column[],
+  rows: RawChange[],
+  part: 'key' | 'row',
+): { from: string; values: Buffer[]; value: (column: Column) => string } {
+  const lists = columns.map((_, i) => `unnest($${i + 1}::text[]) AS c${i}`).join(', ');
+  const typed = columns.map(({ baseType }, i) => `c${i}::${baseType}`).join(', ');
   return {
-    from: `unnest(${columns.map((_, i) => `$${i + 1}::text[]`).join(', ')}) AS u (${columns.map((_, i) => `c${i}`).join(', ')})`,
+    from: `(SELECT ${typed} FROM (SELECT ${lists}) AS texts ORDER BY 1) AS u`,
     values: arraysOf(
       rows,
+      part,
       columns.map(({ name }) => name),
     ),
-    value: (column) => `u.c${columns.indexOf(column)}::${column.baseType}`,
+    value: (column) => `u.c${columns.indexOf(column)}`,
   };
 }
 
@@ -50,7 +44,7 @@ function given(columns: Column[], rows: Row[]): { from: string; values: string[]
 export type Statement = (session: Session) => Promise<boolean>;
 
 const counted =
-  (expected: number, text: string, values: string[]): Statement =>
+  (expected: number, text: string, values: Buffer[]): Statement =>
   async (session) =>
     (await session.repeat(text, values)).rowCount === expected;
 const impossible: Statement = () => Promise.resolve(false);
@@ -58,8 +52,8 @@ const impossible: Statement = () => Promise.resolve(false);
 /** `undisputed` holds for a row `t` that no one else has written. */
 export function* statementsFor(table: Table, net: NetChanges, undisputed: string): Generator<Statement> {
   const key = net.key.map((name) => table.column(name));
-  const byKey = (rows: Row[], expected: number, statement: (from: string) => string): Statement => {
-    const { from, values, value } = given(key, rows);
+  const byKey = (rows: RawChange[], expected: number, statement: (from: string) => string): Statement => {
+    const { from, values, value } = given(key, rows, 'key');
     const found = key.map((column) => matches(column, value(column))).join(' AND ');
     return counted(expected, `${statement(from)} WHERE ${found}`, values);
   };
@@ -68,9 +62,9 @@ export function* statementsFor(table: Table, net: NetChanges, undisputed: string
   if (deletes.length > 0)
     yield byKey(deletes, deletes.length, (from) => `DELETE FROM ${table.only} AS t USING ${from}`);
 
-  for (const { names, rows } of byShape(inKeyOrder(net.updates, key[0]))) {
-    const columns = [...new Set([...key, ...table.writable(names)])];
-    const { from, values, value } = given(columns, rows);
+  for (const rows of byColumns(net.updates)) {
+    const columns = [...new Set([...key, ...table.writable(rows[0]!.shape.row.names)])];
+    const { from, values, value } = given(columns, rows, 'row');
     const compared = columns.filter((column) => column.fixed || key.includes(column));
     const assigned = columns.filter((column) => !compared.includes(column));
     const where = [...compared.map((column) => matches(column, value(column))), undisputed].join(' AND ');
@@ -80,20 +74,19 @@ export function* statementsFor(table: Table, net: NetChanges, undisputed: string
       : impossible;
   }
 
-  for (const { names, rows } of byShape(net.inserts)) {
-    const columns = table.writable(names).map(({ name }) => name);
+  for (const rows of byColumns(net.inserts)) {
+    const columns = table.writable(rows[0]!.shape.row.names).map(({ name }) => name);
     yield columns.length === 0 ? impossible : copying(table, columns, rows);
   }
 }
 
-function copying(table: Table, columns: string[], rows: Row[]): Statement {
-  const chunks: Buffer[] = [];
-  for (let at = 0; at < rows.length; at += COPY_CHUNK_ROWS) {
-    const lines = rows.slice(at, at + COPY_CHUNK_ROWS).map((row) => copyLine(row, columns));
-    chunks.push(Buffer.from(`${lines.join('\n')}\n`));
+function copying(table: Table, columns: string[], rows: RawChange[]): Statement {
+  function* chunks(): Generator<Buffer> {
+    for (let at = 0; at < rows.length; at += COPY_CHUNK_ROWS)
+      yield copyLines(rows.slice(at, at + COPY_CHUNK_ROWS), columns);
   }
   return async (session) => {
-    await pipeline(chunks, session.copyIn(`COPY ${table.name} (${identifiers(columns)}) FROM STDIN`));
+    await pipeline(chunks(), session.copyIn(`COPY ${table.name} (${identifiers(columns)}) FROM STDIN`));
     return true;
   };
 }

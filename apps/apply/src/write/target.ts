@@ -1,7 +1,17 @@
 // A session that writes replicated changes on the subscriber.
 import { explain, sqlState, within } from '@walbus/errors';
 import { type Session, literal } from '@walbus/postgres';
-import { type Lsn, type RowChange, type Slice, type TableName, tableKey } from '@walbus/records';
+import {
+  type Lsn,
+  type RawChange,
+  type RowChange,
+  RowScanner,
+  type Slice,
+  type TableName,
+  parsed,
+  sizeOf,
+  tableKey,
+} from '@walbus/records';
 import type { Context } from '../context';
 import type { StoredProgress } from '../progress';
 import { collapse } from './collapse';
@@ -13,6 +23,7 @@ import { Tables } from './tables';
 
 /** Below this, the savepoint costs more round trips than it saves. */
 const SET_BASED_FROM = 6;
+const GROUP_CHANGES = 1000;
 
 export async function replicaSession(
   context: Context,
@@ -39,6 +50,7 @@ export class Target {
   readonly tables: Tables;
   readonly conflicts: ConflictLog;
   private readonly ordered: OrderedPath;
+  private readonly scanner = new RowScanner();
   private begun = false;
 
   private constructor(
@@ -88,18 +100,21 @@ export class Target {
 
   /** The slices hold nothing but rows. */
   async writeRows(slices: Slice[]): Promise<void> {
-    const byTable = groupByTable(slices);
-    if (byTable.size === 0) return;
-    await this.tables.refresh([...byTable.values()].map((changes): TableName => changes[0]!));
-    const total = slices.reduce((sum, { changes }) => sum + changes.length, 0);
-    const done = total >= SET_BASED_FROM ? await this.trySetBased(byTable) : new Set<string>();
+    const total = slices.reduce((sum, slice) => sum + sizeOf(slice), 0);
+    if (total === 0) return;
+    const byTable = total >= SET_BASED_FROM ? this.groupByTable(slices) : undefined;
+    const names = byTable ? [...byTable.values()].map((rows): TableName => rows[0]!.shape) : slices.flatMap(tablesIn);
+    await this.tables.refresh(names);
+    const done = byTable ? await this.trySetBased(byTable) : new Set<string>();
 
     let ordered = 0;
-    for (const slice of done.size < byTable.size ? slices : []) {
-      for (const change of slice.changes as RowChange[]) {
-        if (done.has(tableKey(change))) continue;
-        await this.ordered.write(slice, change);
-        ordered++;
+    if (done.size !== byTable?.size) {
+      // In groups, since a large batch would swell as objects.
+      for (const group of inGroups(slices)) {
+        const changes = group.flatMap((slice) => (slice.changes as RowChange[]).map((change) => ({ slice, change })));
+        const left = changes.filter(({ change }) => !done.has(tableKey(change)));
+        await this.ordered.writeAll(left);
+        ordered += left.length;
       }
     }
     const { subscription, shared } = this.context;
@@ -108,16 +123,17 @@ export class Target {
   }
 
   /** Gives the tables that are done. With foreign keys silent, only a trigger could tell in which order tables are written. */
-  private async trySetBased(byTable: Map<string, RowChange[]>): Promise<Set<string>> {
-    const { session, tables } = this;
+  private async trySetBased(byTable: Map<string, RawChange[]>): Promise<Set<string>> {
+    const { session, tables, scanner } = this;
     const done = new Set<string>();
-    if ([...byTable.values()].some(([first]) => tables.find(first!)?.triggers ?? true)) return done;
+    if ([...byTable.values()].some(([first]) => tables.find(first!.shape)?.triggers ?? true)) return done;
     const { undisputed } = this.origin;
     function* statements(): Generator<Statement> {
       yield () => session.run('SAVEPOINT set_based').then(() => true);
       for (const [key, changes] of byTable) {
-        const table = tables.get(changes[0]!);
-        const net = collapse(table.stamp ? changes.map((change) => table.stamped(change)) : changes);
+        const table = tables.get(changes[0]!.shape);
+        const rows = table.stamp ? scanner.rowsOf(changes.map((change) => table.stamped(change.parse())))! : changes;
+        const net = collapse(rows, scanner);
         if (!net) continue;
         yield* statementsFor(table, net, undisputed);
         done.add(key);
@@ -134,27 +150,36 @@ export class Target {
     return done;
   }
 
+  /** Undefined if a change is of a form that only the ordered path knows. */
+  private groupByTable(slices: Slice[]): Map<string, RawChange[]> | undefined {
+    const byTable = new Map<string, RawChange[]>();
+    for (const slice of slices) {
+      const rows = slice.rows ?? this.scanner.rowsOf(slice.changes);
+      if (!rows) return undefined;
+      for (const row of rows) {
+        const known = byTable.get(row.shape.tableKey);
+        if (known) known.push(row);
+        else byTable.set(row.shape.tableKey, [row]);
+      }
+    }
+    return byTable;
+  }
+
   private async undo(): Promise<Set<string>> {
     await this.session.run('ROLLBACK TO set_based; RELEASE set_based');
     return new Set();
   }
 }
 
-function groupByTable(slices: Slice[]): Map<string, RowChange[]> {
-  // By schema, then by name: joining the two for each change would cost more than the rest.
-  const schemas = new Map<string, Map<string, RowChange[]>>();
-  const byTable = new Map<string, RowChange[]>();
+const tablesIn = ({ rows, changes }: Slice): TableName[] => rows?.map(({ shape }) => shape) ?? (changes as RowChange[]);
+
+function* inGroups(slices: Slice[]): Generator<Slice[]> {
+  let [group, size]: [Slice[], number] = [[], 0];
   for (const slice of slices) {
-    for (const change of slice.changes as RowChange[]) {
-      let tables = schemas.get(change.schema);
-      if (!tables) schemas.set(change.schema, (tables = new Map<string, RowChange[]>()));
-      let changes = tables.get(change.table);
-      if (!changes) {
-        tables.set(change.table, (changes = []));
-        byTable.set(tableKey(change), changes);
-      }
-      changes.push(change);
-    }
+    group.push(...parsed(slice));
+    if ((size += sizeOf(slice)) < GROUP_CHANGES) continue;
+    yield group;
+    [group, size] = [[], 0];
   }
-  return byTable;
+  yield group;
 }

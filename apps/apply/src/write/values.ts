@@ -1,7 +1,10 @@
-// A record's values in the text forms that PostgreSQL reads.
-import type { Row, Value } from '@walbus/records';
+// A record's values in the forms that PostgreSQL reads. Those of many rows go from bytes to bytes.
+import { type RawChange, type Shape, type Value, copyBytes, viewOf } from '@walbus/records';
 
-const COPY_SPECIAL = /[\\\n\r\t]/;
+const QUOTE = 0x22;
+const LETTER_N = 0x6e;
+const TEXT_TYPE = 25;
+const ARRAY_HEADER = 20;
 const COPY_ESCAPES: Record<string, string> = { '\\': '\\\\', '\n': '\\n', '\r': '\\r', '\t': '\\t' };
 
 export function asText(value: Value | undefined): string | null {
@@ -9,35 +12,78 @@ export function asText(value: Value | undefined): string | null {
   return typeof value === 'number' ? String(value) : typeof value === 'boolean' ? (value ? 't' : 'f') : null;
 }
 
-export function copyLine(row: Row, columns: string[]): string {
-  let line = '';
-  for (let i = 0; i < columns.length; i++) {
-    const value = row[columns[i]!];
-    if (i > 0) line += '\t';
-    if (typeof value !== 'string') line += asText(value) ?? '\\N';
-    else
-      line += COPY_SPECIAL.test(value)
-        ? value.replace(new RegExp(COPY_SPECIAL, 'g'), (special) => COPY_ESCAPES[special]!)
-        : value;
+/** Writes a value that is not null and has no escapes, and gives where it ends. */
+function putPlain(row: RawChange, slot: number, out: DataView, at: number): number {
+  const { bytes, view } = row.page;
+  const start = row.start(slot);
+  const first = bytes[start]!;
+  if (first === QUOTE) return copyBytes(view, start + 1, row.end(slot) - 1, out, at);
+  // Of true and false, the first letter.
+  return copyBytes(view, start, first > 0x39 ? start + 1 : row.end(slot), out, at);
+}
+
+const isNull = (row: RawChange, slot: number): boolean => row.page.bytes[row.start(slot)] === LETTER_N;
+
+const unescaped = (row: RawChange, slot: number): string => JSON.parse(row.json(slot)) as string;
+
+/** The slots of some columns. Neighbouring rows mostly have the same. */
+function slotFinder(part: 'key' | 'row', names: string[]): (row: RawChange) => number[] {
+  let known: Shape | undefined;
+  let slots: number[] = [];
+  return ({ shape }) => {
+    if (shape !== known) slots = names.map((name) => shape[part].slots.get(name)!);
+    known = shape;
+    return slots;
+  };
+}
+
+/** Each column of many rows, as a text[] in binary form. Row by row, since reading a row costs more than writing it. */
+export function arraysOf(rows: RawChange[], part: 'key' | 'row', names: string[]): Buffer[] {
+  const slotsOf = slotFinder(part, names);
+  const sizes = names.map(() => ARRAY_HEADER + 4 * rows.length);
+  for (const row of rows) {
+    const slots = slotsOf(row);
+    for (let i = 0; i < slots.length; i++) sizes[i]! += row.end(slots[i]!) - row.start(slots[i]!);
   }
-  return line;
-}
-
-/** Each column of many rows, as a text[]. */
-export function arraysOf(rows: Row[], columns: string[]): string[] {
-  const arrays = columns.map(() => new Array<Value>(rows.length));
-  rows.forEach((row, at) => {
-    for (let i = 0; i < columns.length; i++) {
-      const value = row[columns[i]!] ?? null;
-      arrays[i]![at] = typeof value === 'boolean' ? asText(value) : value;
-    }
+  const arrays = sizes.map((size) => {
+    const bytes = Buffer.allocUnsafe(size);
+    // Dimensions, flags, the elements' type, then the length and the lower bound.
+    [1, 1, TEXT_TYPE, rows.length, 1].forEach((field, i) => bytes.writeInt32BE(field, i * 4));
+    return { bytes, view: viewOf(bytes), at: ARRAY_HEADER };
   });
-  return arrays.map(arrayOf);
+  for (const row of rows) {
+    const slots = slotsOf(row);
+    for (let i = 0; i < slots.length; i++) {
+      const slot = slots[i]!;
+      const array = arrays[i]!;
+      const start = (array.at += 4);
+      const absent = isNull(row, slot);
+      if (row.hasEscapes(slot)) array.at += array.bytes.write(unescaped(row, slot), start);
+      else if (!absent) array.at = putPlain(row, slot, array.view, start);
+      array.view.setInt32(start - 4, absent ? -1 : array.at - start);
+    }
+  }
+  return arrays.map(({ bytes, at }) => bytes.subarray(0, at));
 }
 
-function arrayOf(values: Value[]): string {
-  // Where nothing needs an escape, JSON differs only in its brackets.
-  const json = JSON.stringify(values);
-  if (!json.includes('\\')) return `{${json.slice(1, -1)}}`;
-  return `{${values.map((value) => (value === null ? 'NULL' : `"${String(value).replace(/["\\]/g, '\\$&')}"`)).join()}}`;
+/** Lines for COPY. No value is longer there than in JSON. */
+export function copyLines(rows: RawChange[], names: string[]): Buffer {
+  const bytes = Buffer.allocUnsafe(rows.reduce((sum, row) => sum + row.length, 0));
+  const out = viewOf(bytes);
+  let at = 0;
+  const slotsOf = slotFinder('row', names);
+  for (const row of rows) {
+    for (const slot of slotsOf(row)) {
+      if (row.hasEscapes(slot))
+        at += bytes.write(
+          unescaped(row, slot).replace(/[\\\n\r\t]/g, (special) => COPY_ESCAPES[special]!),
+          at,
+        );
+      else if (isNull(row, slot)) at = bytes.writeUInt16BE(0x5c4e, at);
+      else at = putPlain(row, slot, out, at);
+      bytes[at++] = 0x09;
+    }
+    bytes[at - 1] = 0x0a;
+  }
+  return bytes.subarray(0, at);
 }

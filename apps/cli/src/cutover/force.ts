@@ -75,7 +75,7 @@ async function lacksSome({ session }: Node, { provider }: Link, kafka: string[] 
     const cluster = brokers?.split(/[\s,]+/).filter(Boolean) ?? kafka;
     if (!cluster) throw new WalbusError('--force must see how far the topics reach', 'Give --kafka.');
     const bus = new Bus(cluster);
-    if (await hasTransaction(bus, new Merger(provider, position, true)).finally(bus.close)) return true;
+    if (await hasTransaction(bus, new Merger(provider, position, 'text')).finally(bus.close)) return true;
   }
   return false;
 }

@@ -1,0 +1,59 @@
+// A long backlog is read in bulk, from temporary copies of the slot, which the leader holds meanwhile. The provider
+// gathers each piece before it sends any of it. So a short piece goes first, to be published while it gathers the rest.
+import { randomBytes } from 'node:crypto';
+import { PROVIDER_SETTINGS } from '@walbus/catalog';
+import { explain } from '@walbus/errors';
+import { ReplicationStream, type Session, connect } from '@walbus/postgres';
+import { type Lsn, formatLsn, minLsn, parseLsn } from '@walbus/records';
+import type { Context, Lane } from './context';
+import { LEAST_BACKLOG_BYTES, pluginOptions, readState } from './slot';
+
+/** Of log. The provider keeps what it decodes from this much in temporary files. */
+const MOST_BYTES = 2 ** 30;
+
+export interface Piece {
+  stream: Promise<ReplicationStream> | ReplicationStream;
+  /** Where it ends, unless it is the slot's own stream. */
+  upTo?: Lsn;
+}
+
+/** None if there is no backlog worth it, or no slot to spare. */
+export async function peekBacklog(
+  { settings, log }: Context,
+  lane: Lane,
+  session: Session,
+  from: Lsn,
+  signal: AbortSignal,
+): Promise<Piece[]> {
+  const [place] = await session.rows<{ flushed: string; reread: number }>(
+    'SELECT pg_current_wal_flush_lsn() AS flushed, ($2 - restart_lsn)::float8 AS reread FROM pg_replication_slots WHERE slot_name = $1',
+    [lane.slot, formatLsn(from)],
+  );
+  const end = minLsn(parseLsn(place!.flushed), (from + BigInt(MOST_BYTES)) as Lsn);
+  // Each reading starts over at the oldest open transaction, so a huge one is left to the stream.
+  if (end - from < LEAST_BACKLOG_BYTES || place!.reread >= MOST_BYTES) return [];
+
+  const plugin = pluginOptions(await readState(session, lane));
+  const options = { name: 'walbus decoder', settings: { ...PROVIDER_SETTINGS, work_mem: '64MB' }, signal };
+  async function pieceOf(start: Lsn | undefined, upTo: Lsn): Promise<Piece> {
+    const own = await connect(settings.database, options);
+    const copy = `walbus_backlog_${randomBytes(6).toString('hex')}`;
+    await own.run('SELECT pg_copy_logical_replication_slot($1, $2, true)', [lane.slot, copy]);
+    const stream = own
+      .run('SELECT pg_replication_slot_advance($1, $2) WHERE $2::pg_lsn IS NOT NULL', [copy, start && formatLsn(start)])
+      .then(() => ReplicationStream.peek(own, copy, upTo, plugin));
+    // Its failure is raised when its turn comes.
+    stream.catch(() => undefined);
+    return { stream, upTo };
+  }
+
+  const cut = (from + (end - from) / 4n) as Lsn;
+  const pieces: Piece[] = [];
+  try {
+    pieces.push(await pieceOf(undefined, cut));
+    pieces.push(await pieceOf(cut, end));
+  } catch (error) {
+    log.debug(`reading less of the backlog in bulk: ${explain(error).message}`);
+  }
+  return pieces;
+}
