@@ -2,7 +2,7 @@
 import { until } from '@walbus/stack';
 import { Site } from '../support/site';
 import { BULK_TABLE, bulkInsert } from './backlogs';
-import { medians, report, requireEqual, timed } from './measure';
+import { cpuSeconds, medians, report, requireEqual, timed } from './measure';
 import { withPair } from './pair';
 import { subscribeBuiltIn } from './peers';
 
@@ -17,11 +17,14 @@ export function firstCopy(kafka, { runs }) {
     await theirs.sql(BULK_TABLE);
     const copy = async (site, work, end) => {
       await site.sql('CHECKPOINT');
+      const pids = { provider: provider.server.pid, apply: ours.apply.process.pid, subscriber: ours.server.pid };
+      const before = Object.values(pids).map(cpuSeconds);
       const seconds = await timed(work);
+      const cpu = Object.entries(pids).map(([name, pid], i) => [`${name} CPU`, cpuSeconds(pid) - before[i]]);
       await requireEqual(provider, site, ['bulk']);
       await site.sql(end);
       await site.sql('TRUNCATE bulk');
-      return seconds;
+      return { seconds, ...Object.fromEntries(cpu) };
     };
     const samples = [];
     while (samples.length < runs) {
@@ -32,8 +35,9 @@ export function firstCopy(kafka, { runs }) {
         () => start().then(() => until('it', copied, 900_000)),
         `DROP SUBSCRIPTION ${theirs.name}`,
       );
-      const seconds = await copy(ours, () => ours.subscribe(provider), `SELECT walbus.drop_subscription('sub')`);
-      samples.push({ ratio: builtIn / seconds, 'built-in s': builtIn, 'walbus s': seconds });
+      const walbus = await copy(ours, () => ours.subscribe(provider), `SELECT walbus.drop_subscription('sub')`);
+      const { seconds, ...cpu } = walbus;
+      samples.push({ ratio: builtIn.seconds / seconds, 'built-in s': builtIn.seconds, 'walbus s': seconds, ...cpu });
     }
     report(`The first copy of ${ROWS} rows, medians of ${runs}. Ratio: speed over built-in's.`, {
       bulk: medians(samples),

@@ -1,7 +1,7 @@
 // A reader's row in walbus.reader_progress. It is locked and compared first in every transaction that applies, and
 // set in the same one: that alone makes each provider transaction count exactly once.
 import { WalbusError } from '@walbus/errors';
-import { type Session, literal } from '@walbus/postgres';
+import { type Session, type Statement, literal } from '@walbus/postgres';
 import { type Position, Progress, type Sequence, type Slice, type Watermarks } from '@walbus/records';
 import { Superseded } from './context';
 import type { Subscription } from './subscription';
@@ -66,24 +66,33 @@ export class StoredProgress extends Progress {
 
   /** Within a transaction that has locked the row, or as one of its own. */
   async store(session: Session, origin: string | null): Promise<void> {
+    const [count] = await session.pipeline([this.storing(origin)]);
+    if (count !== 1) throw new Superseded();
+    this.stored();
+  }
+
+  /** It locks and compares too: it touches no row if another has set it. */
+  storing(origin: string | null): Statement {
     const sequence = this.latest?.sequences && leadingSequence(this.latest.sequences);
-    const { rowCount } = await session.repeat(
-      `UPDATE walbus.reader_progress
-       SET revision = revision + 1, origin = $2, position = $3, watermarks = $4,
-           latencies = walbus.with_latencies(latencies, watermarks, $4), commit_time = coalesce($5, commit_time),
-           sequence_set = coalesce($6, sequence_set), sequence_number = coalesce($7, sequence_number)
-       WHERE ${this.where} AND revision = $1`,
-      [
-        this.revision,
+    return {
+      text: `UPDATE walbus.reader_progress
+             SET revision = revision + 1, origin = $2, position = $3, watermarks = $4,
+                 latencies = walbus.with_latencies(latencies, watermarks, $4), commit_time = coalesce($5, commit_time),
+                 sequence_set = coalesce($6, sequence_set), sequence_number = coalesce($7, sequence_number)
+             WHERE ${this.where} AND revision = $1`,
+      values: [
+        String(this.revision),
         origin,
-        this.position,
-        this.watermarks,
-        this.latest?.transaction.time,
-        sequence?.set,
-        sequence?.offset,
+        JSON.stringify(this.position),
+        JSON.stringify(this.watermarks),
+        this.latest?.transaction.time ?? null,
+        sequence?.set ?? null,
+        sequence ? String(sequence.offset) : null,
       ],
-    );
-    if (rowCount !== 1) throw new Superseded();
+    };
+  }
+
+  stored(): void {
     this.revision++;
     this.latest = undefined;
   }

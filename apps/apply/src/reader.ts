@@ -316,10 +316,7 @@ export class Reader {
     if (last) {
       this.batch = [];
       try {
-        await target.begin(progress);
-        await target.writeRows(batch);
-        crashPoint('apply.rows-written');
-        await progress.store(target.session, last.transaction.origin);
+        await target.writeBatch(batch, progress);
         crashPoint('apply.progress-stored');
         await target.commit(last.lsn, last.transaction.time);
         crashPoint('apply.committed');

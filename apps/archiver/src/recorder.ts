@@ -106,6 +106,7 @@ export async function record(recording: Recording, attempt: Attempt): Promise<vo
   }
 
   const recorder = new Recorder(recording, place, bus, attempt);
+  if (!recording.failed) attempt.well();
   const onIgnored = (topic: string, reason: string): void => ignored.inc({ topic, reason });
   try {
     await transport.follow(

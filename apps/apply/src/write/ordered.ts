@@ -47,6 +47,14 @@ export class RowError extends WalbusError {
   }
 }
 
+/** In one round trip. If not, the caller takes back what `opening` began. */
+export async function touchOneEach(session: Session, opening: string, statements: Statement[]): Promise<boolean> {
+  const counts = await session.pipeline([{ text: opening }, ...statements]).catch((error: Error) => {
+    if (explain(error).transient) throw error;
+  });
+  return counts?.slice(1).every((count) => count === 1) === true;
+}
+
 export class OrderedPath {
   private readonly tries: FirstTries;
 
@@ -72,7 +80,7 @@ export class OrderedPath {
   }
 
   /** Up to the first change that has no first try, or cannot be written at all. */
-  private triesFrom(changes: Placed[], from: number): Statement[] {
+  triesFrom(changes: Placed[], from: number): Statement[] {
     const statements: Statement[] = [];
     try {
       for (let at = from; at < changes.length && statements.length < PIPELINED; at++) {
@@ -89,10 +97,7 @@ export class OrderedPath {
   }
 
   private async tryAll(statements: Statement[]): Promise<boolean> {
-    const counts = await this.session.pipeline([{ text: 'SAVEPOINT tries' }, ...statements]).catch((error: Error) => {
-      if (explain(error).transient) throw error;
-    });
-    const done = counts?.slice(1).every((count) => count === 1) === true;
+    const done = await touchOneEach(this.session, 'SAVEPOINT tries', statements);
     await this.session.run(`${done ? '' : 'ROLLBACK TO tries;'} RELEASE tries`);
     return done;
   }

@@ -41,18 +41,18 @@ function given(
 }
 
 /** Sends what was built beforehand, and says whether its count is right. */
-export type Statement = (session: Session) => Promise<boolean>;
+export type SetStatement = (session: Session) => Promise<boolean>;
 
 const counted =
-  (expected: number, text: string, values: Buffer[]): Statement =>
+  (expected: number, text: string, values: Buffer[]): SetStatement =>
   async (session) =>
     (await session.repeat(text, values)).rowCount === expected;
-const impossible: Statement = () => Promise.resolve(false);
+const impossible: SetStatement = () => Promise.resolve(false);
 
 /** `undisputed` holds for a row `t` that no one else has written. */
-export function* statementsFor(table: Table, net: NetChanges, undisputed: string): Generator<Statement> {
+export function* statementsFor(table: Table, net: NetChanges, undisputed: string): Generator<SetStatement> {
   const key = net.key.map((name) => table.column(name));
-  const byKey = (rows: RawChange[], expected: number, statement: (from: string) => string): Statement => {
+  const byKey = (rows: RawChange[], expected: number, statement: (from: string) => string): SetStatement => {
     const { from, values, value } = given(key, rows, 'key');
     const found = key.map((column) => matches(column, value(column))).join(' AND ');
     return counted(expected, `${statement(from)} WHERE ${found}`, values);
@@ -80,7 +80,7 @@ export function* statementsFor(table: Table, net: NetChanges, undisputed: string
   }
 }
 
-function copying(table: Table, columns: string[], rows: RawChange[]): Statement {
+function copying(table: Table, columns: string[], rows: RawChange[]): SetStatement {
   function* chunks(): Generator<Buffer> {
     for (let at = 0; at < rows.length; at += COPY_CHUNK_ROWS)
       yield copyLines(rows.slice(at, at + COPY_CHUNK_ROWS), columns);
@@ -92,7 +92,7 @@ function copying(table: Table, columns: string[], rows: RawChange[]): Statement 
 }
 
 /** Each is built while the server works on the one before. */
-export async function runAll(session: Session, statements: Iterable<Statement>): Promise<boolean> {
+export async function runAll(session: Session, statements: Iterable<SetStatement>): Promise<boolean> {
   let running = Promise.resolve(true);
   try {
     for (const statement of statements) {

@@ -1,6 +1,6 @@
 // The subscriber's tables as they are now. People change them while we run, so each batch checks what it has cached.
 import { WalbusError } from '@walbus/errors';
-import { type Session, identifier, literal, qualified } from '@walbus/postgres';
+import { type Session, type Statement, identifier, literal, qualified } from '@walbus/postgres';
 import { type Row, type RowChange, type TableName, tableKey, tableLabel } from '@walbus/records';
 import type { Mapping, Subscription } from '../subscription';
 
@@ -118,7 +118,7 @@ const VERSIONS = `
                            ARRAY(SELECT a.xmin FROM pg_attribute a WHERE attrelid = c.oid AND attnum > 0),
                            ARRAY(SELECT i.xmin FROM pg_index i WHERE indrelid = c.oid))
           FROM pg_class c WHERE c.oid = to_regclass(name)) AS version
-  FROM unnest($1::text[]) name`;
+  FROM json_array_elements_text($1) name`;
 
 const DESCRIPTION = `
   SELECT c.oid AS id, relkind = 'p' AS partitioned, EXISTS (SELECT ${TRIGGERS}) AS triggers,
@@ -153,7 +153,7 @@ export class Tables {
   /** Brings these tables up to date. One that is missing is noticed by `get`. */
   async refresh(sources: TableName[]): Promise<void> {
     const locals = sources.map((source) => this.localName(source));
-    const { rows } = await this.session.repeat<{ version: string | null }>(VERSIONS, [locals.map(qualified)]);
+    const { rows } = await this.session.repeat<{ version: string | null }>(VERSIONS, [JSON.stringify(locals.map(qualified))]);
     for (const [i, key] of sources.map(tableKey).entries()) {
       const { version } = rows[i]!;
       if (version === null) this.cache.delete(key);
@@ -164,6 +164,16 @@ export class Tables {
         this.cache.set(key, new Table(locals[i]!, version, described.rows[0]!, stamp));
       }
     }
+  }
+
+  /** Gives one row if the tables are as we know them. There is none for unknown tables, or ones with triggers. */
+  unchanged(sources: TableName[]): Statement | undefined {
+    const tables = [...new Set(sources.map((source) => this.find(source)))];
+    if (!tables.every((table): table is Table => table?.triggers === false)) return undefined;
+    return {
+      text: `SELECT WHERE to_jsonb(ARRAY(${VERSIONS})) = $2`,
+      values: [JSON.stringify(tables.map(({ name }) => name)), JSON.stringify(tables.map(({ version }) => version))],
+    };
   }
 
   find(source: TableName): Table | undefined {

@@ -1,6 +1,6 @@
 // A session that writes replicated changes on the subscriber.
-import { explain, sqlState, within } from '@walbus/errors';
-import { type Session, literal } from '@walbus/postgres';
+import { crashPoint, explain, sqlState, within } from '@walbus/errors';
+import { type Session, type Statement, literal } from '@walbus/postgres';
 import {
   type Lsn,
   type RawChange,
@@ -16,13 +16,14 @@ import type { Context } from '../context';
 import type { StoredProgress } from '../progress';
 import { collapse } from './collapse';
 import { ConflictLog } from './conflicts';
-import { OrderedPath } from './ordered';
+import { OrderedPath, type Placed, touchOneEach } from './ordered';
 import { Origin } from './origin';
-import { type Statement, runAll, statementsFor } from './set-based';
+import { type SetStatement, runAll, statementsFor } from './set-based';
 import { Tables } from './tables';
 
 /** Below this, the savepoint costs more round trips than it saves. */
 const SET_BASED_FROM = 6;
+const AT_ONCE_UP_TO = 30;
 const GROUP_CHANGES = 1000;
 
 export async function replicaSession(
@@ -98,9 +99,19 @@ export class Target {
     this.conflicts.forget();
   }
 
+  /** Begins a transaction, and writes the slices and the position after them. */
+  async writeBatch(slices: Slice[], progress: StoredProgress): Promise<void> {
+    const { origin } = slices.at(-1)!.transaction;
+    const atOnce = await this.tryAtOnce(slices, progress.storing(origin));
+    if (!atOnce) await this.begin(progress).then(() => this.writeRows(slices));
+    crashPoint('apply.rows-written');
+    if (atOnce) progress.stored();
+    else await progress.store(this.session, origin);
+  }
+
   /** The slices hold nothing but rows. */
   async writeRows(slices: Slice[]): Promise<void> {
-    const total = slices.reduce((sum, slice) => sum + sizeOf(slice), 0);
+    const total = sizeOfAll(slices);
     if (total === 0) return;
     const byTable = total >= SET_BASED_FROM ? this.groupByTable(slices) : undefined;
     const names = byTable ? [...byTable.values()].map((rows): TableName => rows[0]!.shape) : slices.flatMap(tablesIn);
@@ -111,15 +122,31 @@ export class Target {
     if (done.size !== byTable?.size) {
       // In groups, since a large batch would swell as objects.
       for (const group of inGroups(slices)) {
-        const changes = group.flatMap((slice) => (slice.changes as RowChange[]).map((change) => ({ slice, change })));
-        const left = changes.filter(({ change }) => !done.has(tableKey(change)));
+        const left = placed(group).filter(({ change }) => !done.has(tableKey(change)));
         await this.ordered.writeAll(left);
         ordered += left.length;
       }
     }
-    const { subscription, shared } = this.context;
-    shared.metrics.changes.inc({ subscription: subscription.name, path: 'ordered' }, ordered);
-    shared.metrics.changes.inc({ subscription: subscription.name, path: 'set_based' }, total - ordered);
+    this.count('ordered', ordered);
+    this.count('set_based', total - ordered);
+  }
+
+  /** Under a light load, round trips are most of the lag. So a few rows go in one, with the checks that others wait for. */
+  private async tryAtOnce(slices: Slice[], storing: Statement): Promise<boolean> {
+    const total = sizeOfAll(slices);
+    if (total > AT_ONCE_UP_TO) return false;
+    const changes = placed(slices.flatMap(parsed));
+    const unchanged = this.tables.unchanged(changes.map(({ change }) => change));
+    const tries = unchanged ? this.ordered.triesFrom(changes, 0) : [];
+    if (!unchanged || tries.length < total) return false;
+    if (!(await touchOneEach(this.session, 'BEGIN', [storing, unchanged, ...tries])))
+      return this.rollback().then(() => false);
+    this.count('ordered', total);
+    return true;
+  }
+
+  private count(path: 'ordered' | 'set_based', changes: number): void {
+    this.context.shared.metrics.changes.inc({ subscription: this.context.subscription.name, path }, changes);
   }
 
   /** Gives the tables that are done. With foreign keys silent, only a trigger could tell in which order tables are written. */
@@ -128,7 +155,7 @@ export class Target {
     const done = new Set<string>();
     if ([...byTable.values()].some(([first]) => tables.find(first!.shape)?.triggers ?? true)) return done;
     const { undisputed } = this.origin;
-    function* statements(): Generator<Statement> {
+    function* statements(): Generator<SetStatement> {
       yield () => session.run('SAVEPOINT set_based').then(() => true);
       for (const [key, changes] of byTable) {
         const table = tables.get(changes[0]!.shape);
@@ -170,6 +197,11 @@ export class Target {
     return new Set();
   }
 }
+
+const sizeOfAll = (slices: Slice[]): number => slices.reduce((sum, slice) => sum + sizeOf(slice), 0);
+
+const placed = (slices: Slice[]): Placed[] =>
+  slices.flatMap((slice) => (slice.changes as RowChange[]).map((change) => ({ slice, change })));
 
 const tablesIn = ({ rows, changes }: Slice): TableName[] => rows?.map(({ shape }) => shape) ?? (changes as RowChange[]);
 

@@ -53,7 +53,7 @@ CREATE OR REPLACE FUNCTION walbus.create_subscription(
   subscription_name name, provider_dsn text = NULL, replication_sets text[] = '{default,default_insert_only,ddl_sql}',
   synchronize_structure boolean = false, synchronize_data boolean = true, forward_origins text[] = '{all}',
   apply_delay interval = '0', force_text_transfer boolean = false,
-  conflict_resolution text = 'apply_remote', copy_jobs int = 1, kafka_brokers text = NULL, archive_url text = NULL,
+  conflict_resolution text = 'apply_remote', copy_jobs int = 2, kafka_brokers text = NULL, archive_url text = NULL,
   accept_ddl boolean = true,
   max_deleted_rows bigint = NULL,
   start_lsn pg_lsn = NULL
