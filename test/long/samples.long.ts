@@ -1,13 +1,13 @@
 // Writes what this release stores into test/samples/VERSION, for later releases to open. Run it once for each release.
-import { cpSync, existsSync, mkdirSync, writeFileSync } from 'node:fs';
+import { cpSync, existsSync, mkdirSync, readFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
-import { version } from '../../package.json';
 import { startArchiver } from '../support/archives';
 import { SAMPLE_SCHEMA, SAMPLE_SETS, sampleNode } from '../support/samples';
 import { walbus } from '../support/site';
 import { recordsOf } from '../support/topics';
 import { useWorld } from '../support/world';
 
+const { version } = JSON.parse(readFileSync('package.json', 'utf8'));
 const world = useWorld();
 
 test('samples are written', async () => {

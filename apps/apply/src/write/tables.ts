@@ -153,7 +153,9 @@ export class Tables {
   /** Brings these tables up to date. One that is missing is noticed by `get`. */
   async refresh(sources: TableName[]): Promise<void> {
     const locals = sources.map((source) => this.localName(source));
-    const { rows } = await this.session.repeat<{ version: string | null }>(VERSIONS, [JSON.stringify(locals.map(qualified))]);
+    const { rows } = await this.session.repeat<{ version: string | null }>(VERSIONS, [
+      JSON.stringify(locals.map(qualified)),
+    ]);
     for (const [i, key] of sources.map(tableKey).entries()) {
       const { version } = rows[i]!;
       if (version === null) this.cache.delete(key);
