@@ -104,6 +104,8 @@ test('a provider restored from a disk snapshot, slot and all, whose log then gro
   const restore = await backUp(provider.server);
   await provider.reconnect();
   provider.decoder.resume();
+  // More log than the restored server writes by itself.
+  await provider.sql('CREATE TABLE lost AS SELECT generate_series(1, 20000)');
   await insert(provider, 2);
   await provider.decoder.stop();
   await restore();

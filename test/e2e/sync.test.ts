@@ -137,7 +137,7 @@ test.each([
   );
   const blocker = await subscriber.connect();
   await blocker.run('BEGIN; LOCK first IN SHARE MODE');
-  await subscriber.sql(`SELECT walbus.create_subscription('sub', $1)`, [provider.url]);
+  await subscriber.sql(`SELECT walbus.create_subscription('sub', $1, copy_jobs := 1)`, [provider.url]);
   await until('the copy to wait', () =>
     subscriber.value(`SELECT true FROM pg_locks WHERE NOT granted AND relation = 'first'::regclass`),
   );
