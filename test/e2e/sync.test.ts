@@ -147,6 +147,50 @@ test.each([
   await expectEqual(pair, 't', 'first');
 });
 
+test('a copy keeps no lock on the tables that it is not reading', async () => {
+  const pair = await world.pair(`CREATE TABLE first (id int PRIMARY KEY);
+    CREATE TABLE parted (id int PRIMARY KEY) PARTITION BY RANGE (id); CREATE TABLE part PARTITION OF parted DEFAULT`);
+  const { provider, subscriber } = pair;
+  await provider.sql(
+    `INSERT INTO first SELECT generate_series(1, 5000); ANALYZE; SELECT walbus.replication_set_add_all_tables('default', '{public}')`,
+  );
+  const blocker = await subscriber.connect();
+  await blocker.run('BEGIN; LOCK first IN SHARE MODE');
+  await subscriber.sql(`SELECT walbus.create_subscription('sub', $1, copy_jobs := 1)`, [provider.url]);
+  await until('the copy to wait', () =>
+    subscriber.value(`SELECT true FROM pg_locks WHERE NOT granted AND relation = 'first'::regclass`),
+  );
+  await provider.sql('BEGIN; LOCK parted NOWAIT; INSERT INTO parted VALUES (1); COMMIT');
+  await blocker.run('COMMIT');
+  await subscriber.synced();
+  await expectEqual(pair, 'parted', 'first');
+});
+
+test('binary and text copies give the same rows', async () => {
+  const pair = await world.pair();
+  const { provider, subscriber } = pair;
+  const table = (name, whole) =>
+    `CREATE TABLE ${name} (id ${whole} PRIMARY KEY, b bool, s int2, l int8, r float4, d float8, n numeric, t text,
+       v varchar(9), y bytea, u uuid, day date, at timestamp, tz timestamptz, j jsonb)`;
+  const odd = `(1, true, -32768, 9223372036854775807, 'NaN', '-0', 'NaN', E'a\\n\\\\.é', '', '\\x000a', gen_random_uuid(),
+     '0044-03-15 BC', 'infinity', now(), '{"a": 1.10}')`;
+  await provider.sql(`${table('same', 'int')}; ${table('widened', 'int')}; INSERT INTO same VALUES ${odd};
+    INSERT INTO same (id, n) VALUES (2, 1.500); INSERT INTO widened TABLE same;
+    SELECT walbus.replication_set_add_all_tables('default', '{public}')`);
+  await subscriber.sql(`${table('same', 'int')}; ${table('widened', 'bigint')}; CREATE TABLE seen (query text);
+    CREATE FUNCTION see() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN INSERT INTO public.seen VALUES (current_query()); RETURN NULL; END'`);
+  for (const name of ['same', 'widened'])
+    await subscriber.sql(
+      `CREATE TRIGGER see AFTER INSERT ON ${name} EXECUTE FUNCTION see(); ALTER TABLE ${name} ENABLE REPLICA TRIGGER see`,
+    );
+  await subscriber.subscribe(provider);
+  await expectEqual(pair, 'same', 'widened');
+  expect(await subscriber.column('SELECT query FROM seen ORDER BY 1')).toEqual([
+    expect.stringMatching(/same.*binary/),
+    expect.stringMatching(/widened.*text/),
+  ]);
+});
+
 describe('DDL', () => {
   test('runs at its place among the rows, as its role, for the subscribers of its sets', async () => {
     const pair = await world.link(T);

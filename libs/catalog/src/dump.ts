@@ -14,7 +14,7 @@ import {
   microsecondTime,
 } from '@walbus/records';
 import { type LocalNode, PROVIDER_SETTINGS, localNode } from './node';
-import { type Snapshot, type SourceTable, openTable, subscribedTables, takeSnapshot } from './snapshot';
+import { type Snapshot, type SourceTable, openTable, tablesAt, takeSnapshot } from './snapshot';
 
 export interface Dump extends LocalNode {
   lane: string;
@@ -72,7 +72,7 @@ export async function dumpSets(database: string, sets: string[], signal: AbortSi
     );
 
   const taken = await takeSnapshot(database, signal);
-  const tables = await subscribedTables(taken.session, sets);
+  const tables = await tablesAt(taken, sets);
 
   async function* changes(): AsyncGenerator<Change[]> {
     let n = 0;

@@ -37,6 +37,17 @@ export async function takeSnapshot(dsn: string, signal: AbortSignal): Promise<Sn
   }
 }
 
+/**
+ * Gives back the locks that `work` takes in a snapshot's session. Kept, they would hold up DDL for the whole copy, and
+ * could deadlock with it through another of our sessions, which PostgreSQL cannot detect.
+ */
+export async function briefly<T>(session: Session, work: (session: Session) => Promise<T>): Promise<T> {
+  await session.run('SAVEPOINT briefly');
+  const result = await work(session);
+  await session.run('ROLLBACK TO briefly; RELEASE briefly');
+  return result;
+}
+
 export interface SourceTable extends TableName {
   id: number;
   lane: string;
@@ -53,6 +64,9 @@ export function subscribedTables(provider: Session, sets: string[]): Promise<Sou
     [sets],
   );
 }
+
+export const tablesAt = ({ session }: Snapshot, sets: string[]): Promise<SourceTable[]> =>
+  briefly(session, () => subscribedTables(session, sets));
 
 const NO_SUCH_TABLE = '42P01';
 

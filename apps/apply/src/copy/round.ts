@@ -1,6 +1,6 @@
 // Copies every table that waits for it, from one snapshot. The first round also gives the subscription its positions.
 import { isDeepStrictEqual } from 'node:util';
-import { type Snapshot, type SourceTable, subscribedTables, takeSnapshot } from '@walbus/catalog';
+import { type Snapshot, type SourceTable, subscribedTables, tablesAt, takeSnapshot } from '@walbus/catalog';
 import { WalbusError, explain } from '@walbus/errors';
 import type { Session } from '@walbus/postgres';
 import { type Lsn, type Position, type TableName, formatLsn, parseLsn, tableKey, tableLabel } from '@walbus/records';
@@ -19,11 +19,7 @@ const PATIENCE_MS = 5000;
 export async function copyRound(context: Context, session: Session, first: boolean, attempt: Attempt): Promise<void> {
   const { signal } = attempt;
   if (!context.subscription.dsn) {
-    const withData = await session.value<boolean>(
-      'SELECT sub_copy_request IS NOT NULL FROM walbus.subscription WHERE sub_id = $1',
-      [context.subscription.id],
-    );
-    if (first) return loadSnapshot(context, withData!, signal);
+    if (first) return loadSnapshot(context, await wantsData(context, session), signal);
     throw new WalbusError(
       'a table needs a copy, and there is no provider_dsn',
       'Serve a new snapshot, and call walbus.alter_subscription_resynchronize().',
@@ -53,9 +49,7 @@ export async function copyRound(context: Context, session: Session, first: boole
     ]);
     // DDL from before the snapshot must have run, and the second reader must never be ahead of the first.
     await awaitReaders(context, session, provider, [...new Set(ready.map(({ lane }) => lane))], snapshot.lsn, attempt);
-    const tables = (await subscribedTables(snapshot.session, sets)).filter((table) =>
-      ready.some((each) => each.id === table.id),
-    );
+    const tables = (await tablesAt(snapshot, sets)).filter((table) => ready.some((each) => each.id === table.id));
     if (structure) {
       const writer = await replicaSession(context, signal);
       const dump = await dumpStructure(context, snapshot, writer, tables, signal);
@@ -77,6 +71,11 @@ export async function copyRound(context: Context, session: Session, first: boole
   if (still && isDeepStrictEqual(listed, await subscribedTables(provider, sets))) throw still;
 }
 
+async function wantsData({ subscription }: Context, session: Session): Promise<boolean> {
+  const text = 'SELECT sub_copy_request IS NOT NULL FROM walbus.subscription WHERE sub_id = $1';
+  return (await session.value(text, [subscription.id])) === true;
+}
+
 async function firstRound(
   context: Context,
   session: Session,
@@ -85,22 +84,19 @@ async function firstRound(
   { signal }: Attempt,
 ): Promise<void> {
   const { id, revision, sets, dsn, structure, startLsn } = context.subscription;
-  const withData = await session.value<boolean>(
-    'SELECT sub_copy_request IS NOT NULL FROM walbus.subscription WHERE sub_id = $1',
-    [id],
-  );
+  const withData = await wantsData(context, session);
   const snapshot = withData || structure ? await takeSnapshot(dsn, signal) : undefined;
   const lsn = snapshot
     ? formatLsn(snapshot.lsn)
     : (startLsn ?? (await provider.value<string>('SELECT pg_current_wal_lsn()')));
-  const listed = snapshot ? await subscribedTables(snapshot.session, sets) : [];
+  const listed = snapshot ? await tablesAt(snapshot, sets) : [];
 
   const writer = await replicaSession(context, signal);
   const dump = snapshot && structure ? await dumpStructure(context, snapshot, writer, listed, signal) : undefined;
   const { ready, failure } = await writer.transaction(async () => {
     const begin = `UPDATE walbus.subscription SET sub_stage = 'copying' WHERE sub_id = $1 AND sub_revision = $2 AND sub_stage = 'new'`;
     if ((await writer.run(begin, [id, revision])).rowCount === 0) throw new Superseded();
-    if (dump) await createStructure(id, writer, dump, withData === true);
+    if (dump) await createStructure(id, writer, dump, withData);
     for (const [lane, position] of positions) {
       const insert = `INSERT INTO walbus.reader_progress (sub_id, lane_name, reader, position) VALUES ($1, $2, 'main', $3)`;
       await writer.run(insert, [id, lane, { ...position, lsn }]);

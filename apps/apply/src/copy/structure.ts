@@ -5,7 +5,7 @@ import { mkdtemp, rm, writeFile } from 'node:fs/promises';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { promisify } from 'node:util';
-import type { Snapshot } from '@walbus/catalog';
+import { type Snapshot, briefly } from '@walbus/catalog';
 import { WalbusError, sqlState, within } from '@walbus/errors';
 import { type Session, forClientProgram, qualified } from '@walbus/postgres';
 import { type TableName, tableKey } from '@walbus/records';
@@ -64,7 +64,9 @@ export async function dumpStructure(
   tables: (TableName & { id: number })[],
   signal: AbortSignal,
 ): Promise<Structure | undefined> {
-  const sequences = await snapshot.session.rows<TableName & { id: number }>(
+  const ask = <R extends object>(text: string, values: unknown[]): Promise<R[]> =>
+    briefly(snapshot.session, (provider) => provider.rows<R>(text, values));
+  const sequences = await ask<TableName & { id: number }>(
     `SELECT set_seqoid::oid AS id, nspname AS schema, relname AS table
      FROM walbus.replication_set_seq JOIN walbus.replication_set USING (set_id), walbus.name_of(set_seqoid)
      WHERE set_name = ANY ($1) AND relname IS NOT NULL`,
@@ -78,7 +80,7 @@ export async function dumpStructure(
   );
   if (lacking!.length === 0) return undefined;
 
-  const needed = await snapshot.session.rows(NEEDED_OBJECTS, [lacking]);
+  const needed = await ask(NEEDED_OBJECTS, [lacking]);
   const objects = await subscriber.rows<{ object: string; present: boolean }>(
     `SELECT classid || ' ' || objid AS object, walbus.object_exists(type, names, arguments) AS present
      FROM json_to_recordset($1) AS needed (classid oid, objid oid, type text, names text[], arguments text[])`,
@@ -86,9 +88,9 @@ export async function dumpStructure(
   );
   const those = (present: boolean): Set<string> =>
     new Set(objects.filter((each) => each.present === present).map(({ object }) => object));
-  const references = await snapshot.session.value<string[]>(
-    `SELECT ARRAY(SELECT format('ALTER TABLE %s ADD CONSTRAINT %I %s', conrelid::regclass, conname, pg_get_constraintdef(oid))
-                  FROM pg_constraint WHERE contype = 'f' AND conparentid = 0 AND conrelid = ANY ($1))`,
+  const references = await ask<{ command: string }>(
+    `SELECT format('ALTER TABLE %s ADD CONSTRAINT %I %s', conrelid::regclass, conname, pg_get_constraintdef(oid)) AS command
+     FROM pg_constraint WHERE contype = 'f' AND conparentid = 0 AND conrelid = ANY ($1)`,
     [lacking],
   );
 
@@ -131,7 +133,11 @@ export async function dumpStructure(
           archive,
         ),
       );
-    return { tables: await section('pre-data'), indexes: await section('post-data'), references: references! };
+    return {
+      tables: await section('pre-data'),
+      indexes: await section('post-data'),
+      references: references.map(({ command }) => command),
+    };
   } finally {
     await rm(folder, { recursive: true, force: true });
   }

@@ -1,6 +1,6 @@
 // COPY from a provider's snapshot into the subscriber. A table's rows and its new state commit together. Only an
 // empty table is filled in pieces, and each piece leaves its transaction id, so that a new attempt can take it back.
-import { STORAGE, type Snapshot, type SourceTable, joinSnapshot, openTable } from '@walbus/catalog';
+import { STORAGE, type Snapshot, type SourceTable, briefly, joinSnapshot, openTable } from '@walbus/catalog';
 import { type WalbusError, crashPoint, explain, within } from '@walbus/errors';
 import { type Session, identifiers, literal } from '@walbus/postgres';
 import { tableLabel } from '@walbus/records';
@@ -11,7 +11,7 @@ import { type Table, Tables } from '../write/tables';
 import { Target, tagOrigin } from '../write/target';
 import { asJson, transformAll } from '../write/transform';
 import { merge } from './merge';
-import { STAGED, columnsFor, stage, transfer } from './transfer';
+import { STAGED, columnsFor, formatFor, stage, transfer } from './transfer';
 
 /** 8 MB: smaller pieces are not worth a session. */
 const PIECE_BLOCKS = 1024;
@@ -36,6 +36,7 @@ interface Job {
 interface Piece {
   job: Job;
   blocks: string;
+  rows: number;
 }
 
 const claimOf = (id: number, { schema, table, token }: TableCopy): string =>
@@ -58,10 +59,12 @@ export async function copyRows(
       pieces.push({
         job: { copy, table: undefined, mode: 'replace', unfinished: 1, whole: true, rows: 0 },
         blocks: '',
+        rows: 0,
       });
   }
 
-  const active = new Set<Job>();
+  /** With the process that takes its rows. */
+  const active = new Map<Piece, number>();
   let failure: WalbusError | undefined;
   const work = async (stop: AbortSignal): Promise<void> => {
     while (pieces.length > 0 && !stop.aborted) {
@@ -70,14 +73,14 @@ export async function copyRows(
         await joinSnapshot(dsn, snapshot.name, scope.signal),
         await Target.open(context, scope.signal),
       ];
-      for (let piece; (piece = pieces.shift());) {
+      while (pieces.length > 0) {
+        const piece = pieces.shift()!;
         const { job } = piece;
-        active.add(job);
+        active.set(piece, target.session.pid);
         try {
-          await copyPiece(context, snapshot, source, target, piece);
+          await copyPiece(context, snapshot, source, target, piece).finally(() => active.delete(piece));
           if (--job.unfinished > 0) continue;
           if (!job.whole) await target.session.run(markCopied(id, job));
-          active.delete(job);
           context.log.info(`copied ${job.rows} rows of table ${tableLabel(job.copy)}`);
         } catch (error) {
           // The other tables go on, in sessions that this has not spoilt.
@@ -90,8 +93,13 @@ export async function copyRows(
   };
   const showProgress = async (stop: AbortSignal): Promise<void> => {
     for (await pause(1000, stop); !stop.aborted; await pause(1000, stop)) {
-      for (const { copy, rows } of active)
-        await session.run(`UPDATE walbus.table_sync SET rows_copied = ${rows} WHERE ${claimOf(id, copy)}`);
+      for (const [piece, pid] of active) {
+        const taken = 'SELECT tuples_processed::float8 FROM pg_stat_progress_copy WHERE pid = $1';
+        const rows = await session.value<number>(taken, [pid]);
+        if (active.has(piece)) tally(context, piece, rows ?? 0);
+        const { job } = piece;
+        await session.run(`UPDATE walbus.table_sync SET rows_copied = ${job.rows} WHERE ${claimOf(id, job.copy)}`);
+      }
     }
   };
   await together(signal, [
@@ -99,6 +107,13 @@ export async function copyRows(
     showProgress,
   ]);
   if (failure) throw failure;
+}
+
+function tally({ subscription, shared }: Context, piece: Piece, rows: number): void {
+  const more = Math.max(rows - piece.rows, 0);
+  piece.rows += more;
+  piece.job.rows += more;
+  shared.metrics.copiedRows.inc({ subscription: subscription.name }, more);
 }
 
 function markCopied(id: number, { copy, rows }: Job): string {
@@ -123,11 +138,9 @@ async function plan(
   }
   const empty = await session.value<boolean>(`SELECT NOT EXISTS (SELECT FROM ${table.only} WHERE ${table.scope})`);
   // Before 14, a range of blocks is found only by reading them all.
-  const blocks = await snapshot.session.value<number>(
-    `SELECT coalesce(max(pg_relation_size(oid)) / current_setting('block_size')::int, 0)::float8 ${STORAGE}
-       AND current_setting('server_version_num')::int >= 140000`,
-    [copy.id],
-  );
+  const size = `SELECT coalesce(max(pg_relation_size(oid)) / current_setting('block_size')::int, 0)::float8 ${STORAGE}
+                AND current_setting('server_version_num')::int >= 140000`;
+  const blocks = await briefly(snapshot.session, (source) => source.value<number>(size, [copy.id]));
   const count = empty ? Math.max(1, Math.min(subscription.copyJobs, Math.floor(blocks! / PIECE_BLOCKS))) : 1;
   const job: Job = {
     copy,
@@ -140,6 +153,7 @@ async function plan(
   const bound = (piece: number): string => `'(${Math.floor((blocks! * piece) / count)},0)'`;
   return Array.from({ length: count }, (_, piece) => ({
     job,
+    rows: 0,
     blocks: [
       piece > 0 ? ` AND source.ctid >= ${bound(piece)}` : '',
       piece < count - 1 ? ` AND source.ctid < ${bound(piece + 1)}` : '',
@@ -152,15 +166,16 @@ async function copyPiece(
   snapshot: Snapshot,
   source: Session,
   target: Target,
-  { job, blocks }: Piece,
+  piece: Piece,
 ): Promise<void> {
   const { id } = context.subscription;
-  // The savepoint gives the table's lock back, or a long copy would keep DDL from every table done so far.
-  await source.run('SAVEPOINT piece');
-  const from = await openTable(source, job.copy);
-  await target.beginCopy();
-  await writePiece(context, snapshot, source, target, job, `${from} WHERE (${job.copy.filter ?? 'true'})${blocks}`);
-  await source.run('ROLLBACK TO piece; RELEASE piece');
+  const { job } = piece;
+  const rows = await briefly(source, async () => {
+    const from = `${await openTable(source, job.copy)} WHERE (${job.copy.filter ?? 'true'})${piece.blocks}`;
+    await target.beginCopy();
+    return writePiece(context, snapshot, source, target, job, from);
+  });
+  tally(context, piece, rows);
   crashPoint('copy.rows-written');
   const note = `UPDATE walbus.table_sync SET piece_xids = piece_xids || pg_current_xact_id()::xid::text WHERE ${claimOf(id, job.copy)}`;
   if ((await target.session.run(job.whole ? markCopied(id, job) : note)).rowCount === 0) throw new Superseded();
@@ -168,46 +183,40 @@ async function copyPiece(
   crashPoint('copy.committed');
 }
 
+/** Gives the number of rows. */
 async function writePiece(
   context: Context,
   snapshot: Snapshot,
   source: Session,
   target: Target,
-  job: Job,
+  { copy, table, mode }: Job,
   from: string,
-): Promise<void> {
-  const { subscription, shared } = context;
-  const { copy, table, mode } = job;
+): Promise<number> {
+  const { subscription } = context;
   const { session, tables } = target;
-  const count = (rows: number): void => {
-    job.rows += rows;
-    shared.metrics.copiedRows.inc({ subscription: subscription.name }, rows);
-  };
   if (!table) {
     await session.run(`CREATE TEMP TABLE ${STAGED} (body jsonb) ON COMMIT DROP`);
-    await transfer(source, `SELECT ${asJson(copy.columns)} FROM ${from}`, session, STAGED, count);
-    return transformAll(session, tables.transformOf(copy)!, subscription.provider, STAGED);
+    const rows = await transfer(source, `SELECT ${asJson(copy.columns)} FROM ${from}`, session, STAGED);
+    await transformAll(session, tables.transformOf(copy)!, subscription.provider, STAGED);
+    return rows;
   }
   if (mode === 'mend') {
     const comparison = await Comparison.of({ provider: source, subscriber: session }, subscription, copy, table);
     await comparison.narrowTo(await comparison.differingRanges());
-    return count(await comparison.mend());
+    return comparison.mend();
   }
   const { names, values } = columnsFor(table, copy);
   const query = `SELECT ${values.join(', ')} FROM ${from}`;
+  const format = await formatFor(source, copy, table, names);
   if (mode === 'merge' && copy.key.length > 0 && subscription.policy !== 'error') {
     await stage(session, table, names);
-    await transfer(source, query, session, STAGED, count);
-    return merge(context, target, snapshot, copy, table, names);
+    const rows = await transfer(source, query, session, STAGED, format);
+    await merge(context, target, snapshot, copy, table, names);
+    return rows;
   }
   if (mode === 'replace') await session.run(`DELETE FROM ${table.only} WHERE ${table.scope}`);
-  await transfer(
-    source,
-    query,
-    session,
-    `${table.name} ${names.length > 0 ? `(${identifiers(names)})` : ''}`,
-    count,
-  ).catch((error) => {
+  const into = `${table.name} ${names.length > 0 ? `(${identifiers(names)})` : ''}`;
+  return transfer(source, query, session, into, format).catch((error) => {
     const resync = "Remove the subscriber's rows that clash, or call walbus.alter_subscription_resynchronize_table().";
     throw /duplicate key/.test(explain(error).message) ? within('it is not empty', error, resync) : error;
   });

@@ -4,7 +4,9 @@ import type { SourceTable } from '@walbus/catalog';
 import { type Session, identifier, identifiers, literal } from '@walbus/postgres';
 import type { Table } from '../write/tables';
 
-const NEWLINE = 0x0a;
+/** Their binary forms mean the same on every server and in every version. */
+const PORTABLE =
+  /^pg_catalog\.(bool|int[248]|float[48]|"?numeric"?|text|"?varchar"?|bytea|uuid|date|"?timestamp"?|timestamptz|jsonb)$/;
 /** Where rows wait to be compared or transformed, until the transaction ends. */
 export const STAGED = 'pg_temp.walbus_copy';
 
@@ -24,19 +26,34 @@ export async function stage(session: Session, table: Table, names: string[]): Pr
   );
 }
 
-export function transfer(
+type Format = 'text' | 'binary';
+
+/** Binary spares both servers the printing and parsing, but only text converts between types. */
+export async function formatFor(
+  provider: Session,
+  source: SourceTable,
+  table: Table,
+  names: string[],
+): Promise<Format> {
+  const types = names.map((name) => table.column(name).baseType);
+  if (table.stamp || !types.every((type) => PORTABLE.test(type))) return 'text';
+  const { rowCount } = await provider.run(
+    `SELECT FROM pg_attribute JOIN unnest($2::text[], $3::regtype[]) AS ours (name, type) ON (attname, atttypid) = (name, type)
+     WHERE attrelid = $1`,
+    [source.id, names, types],
+  );
+  return rowCount === names.length ? 'binary' : 'text';
+}
+
+/** Gives the number of rows. */
+export async function transfer(
   provider: Session,
   query: string,
   subscriber: Session,
   into: string,
-  onRows?: (rows: number) => void,
-): Promise<void> {
-  const rows = provider.copyOut(`COPY (${query}) TO STDOUT`);
-  const copying = pipeline(rows, subscriber.copyIn(`COPY ${into} FROM STDIN`));
-  rows.on('data', (chunk: Buffer) => {
-    let count = 0;
-    for (let at = chunk.indexOf(NEWLINE); at >= 0; at = chunk.indexOf(NEWLINE, at + 1)) count++;
-    onRows?.(count);
-  });
-  return copying;
+  format: Format = 'text',
+): Promise<number> {
+  const taking = subscriber.copyIn(`COPY ${into} FROM STDIN (FORMAT ${format})`);
+  await pipeline(provider.copyOut(`COPY (${query}) TO STDOUT (FORMAT ${format})`), taking);
+  return taking.rowCount;
 }

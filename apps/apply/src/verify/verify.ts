@@ -1,5 +1,5 @@
 // Compares a lane's tables with the provider's as of one transaction, while both go on, and mends what differs.
-import { type Snapshot, type SourceTable, openTable, subscribedTables } from '@walbus/catalog';
+import { type Snapshot, type SourceTable, briefly, openTable, tablesAt } from '@walbus/catalog';
 import { WalbusError, describe, explain } from '@walbus/errors';
 import { type Session, connect } from '@walbus/postgres';
 import { formatLsn, tableKey, tableLabel } from '@walbus/records';
@@ -77,7 +77,7 @@ async function* compareTables(context: Context, lane: string, options: VerifyOpt
       return [taken, (await keeper.value<string>('SELECT pg_export_snapshot()'))!] as const;
     });
     const copying = await copyingTables(context, keeper);
-    for (const source of (await subscribedTables(snapshot.session, subscription.sets)).filter(options.wants)) {
+    for (const source of (await tablesAt(snapshot, subscription.sets)).filter(options.wants)) {
       const verdict: Verdict = {
         subscription: subscription.name,
         table: tableLabel(source),
@@ -91,16 +91,15 @@ async function* compareTables(context: Context, lane: string, options: VerifyOpt
         keys: [],
       };
       const finding = { source, verdict };
-      // Each table's locks are given back before the next.
-      await snapshot.session.run('SAVEPOINT comparing');
       await subscriber.run(`BEGIN ISOLATION LEVEL REPEATABLE READ; SET TRANSACTION SNAPSHOT '${ours}'`);
-      try {
-        if (copying.has(tableKey(source))) verdict.reason = 'it is being copied';
-        else await compareTable(context, snapshot, subscriber, finding, options);
-      } catch (error) {
-        Object.assign(verdict, { result: 'failed', reason: describe(explain(error)) });
-      }
-      await Promise.all([snapshot.session.run('ROLLBACK TO comparing; RELEASE comparing'), subscriber.run('ROLLBACK')]);
+      const fail = (error: unknown): void =>
+        void Object.assign(verdict, { result: 'failed', reason: describe(explain(error)) });
+      if (copying.has(tableKey(source))) verdict.reason = 'it is being copied';
+      else
+        await briefly(snapshot.session, () =>
+          compareTable(context, snapshot, subscriber, finding, options).catch(fail),
+        );
+      await subscriber.run('ROLLBACK');
       yield finding;
     }
   } finally {
@@ -122,10 +121,9 @@ async function openComparison(
   const tables = new Tables(subscriber, subscription);
   await tables.refresh([source]);
   const table = tables.get(source);
-  await Promise.all([
-    openTable(provider, source),
-    openTable(subscriber, { ...table.local, id: table.id, partitioned: table.partitioned }),
-  ]);
+  // The provider's first: whoever holds its lock may be waiting for apply to write the subscriber's table.
+  await openTable(provider, source);
+  await openTable(subscriber, { ...table.local, id: table.id, partitioned: table.partitioned });
   return Comparison.of({ provider, subscriber }, subscription, source, table);
 }
 
@@ -163,7 +161,7 @@ async function mendTables(context: Context, lane: string, findings: Finding[]): 
     const target = await Target.open(context, scope.signal);
     const { session } = target;
     await aligned(context, lane, scope.signal, async (snapshot) => {
-      const present = await subscribedTables(snapshot.session, context.subscription.sets);
+      const present = await tablesAt(snapshot, context.subscription.sets);
       const copying = await copyingTables(context, session);
       for (const {
         source: { id },

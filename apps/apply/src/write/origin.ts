@@ -2,7 +2,7 @@
 // where to resume: a failed transaction can advance it too.
 import { LOCKS, LOCK_CLASS } from '@walbus/catalog';
 import { sqlState, within } from '@walbus/errors';
-import { type Session, literal } from '@walbus/postgres';
+import { type Session, type Statement, literal } from '@walbus/postgres';
 import { type Lsn, formatLsn } from '@walbus/records';
 import type { Subscription } from '../subscription';
 import { comparesTimes } from './conflicts';
@@ -61,11 +61,17 @@ export class Origin {
              WHERE roident = (pg_xact_commit_timestamp_origin(t.xmin)).roident) AS origin`;
   }
 
-  commit(lsn: Lsn, time: string): string {
-    if (!this.name) return 'COMMIT';
-    // Deferred triggers run first, so that none waits for a row while we hold the lock.
-    return `SET CONSTRAINTS ALL IMMEDIATE; SELECT ${LOCK}, pg_replication_origin_session_setup(${literal(this.name)}),
-            pg_replication_origin_xact_setup(${literal(formatLsn(lsn))}, ${literal(time)});
-            COMMIT; SELECT pg_replication_origin_session_reset(), ${UNLOCK}`;
+  commit(lsn: Lsn, time: string): Statement[] {
+    if (!this.name) return [{ text: 'COMMIT' }];
+    return [
+      // Deferred triggers run first, so that none waits for a row while we hold the lock.
+      { text: 'SET CONSTRAINTS ALL IMMEDIATE' },
+      {
+        text: `SELECT ${LOCK}, pg_replication_origin_session_setup($1), pg_replication_origin_xact_setup($2, $3)`,
+        values: [this.name, formatLsn(lsn), time],
+      },
+      { text: 'COMMIT' },
+      { text: `SELECT pg_replication_origin_session_reset(), ${UNLOCK}` },
+    ];
   }
 }

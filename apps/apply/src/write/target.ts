@@ -87,8 +87,8 @@ export class Target {
   }
 
   async commit(lsn: Lsn, time: string): Promise<void> {
-    const flush = this.context.synchronous ? 'SET LOCAL synchronous_commit = local;' : '';
-    await this.session.run(flush + this.origin.commit(lsn, time));
+    const flush = this.context.synchronous ? [{ text: 'SET LOCAL synchronous_commit = local' }] : [];
+    await this.session.pipeline([...flush, ...this.origin.commit(lsn, time)]);
     this.begun = false;
     this.conflicts.committed();
   }
