@@ -50,7 +50,8 @@ export const settle = async (provider) => {
   const lsn = await provider.value('SELECT pg_current_wal_lsn()');
   await until('the slot', async () => {
     await provider.sql(`CHECKPOINT`);
-    await provider.sql(`SELECT txid_current(), pg_sleep(0.3)`);
+    // Debezium confirms only what it has had an event for.
+    await provider.sql(`SELECT pg_logical_emit_message(true, 'bench', ''), pg_sleep(0.3)`);
     return provider.value('SELECT every(restart_lsn >= $1) FROM pg_replication_slots WHERE active', [lsn]);
   });
 };

@@ -45,18 +45,17 @@ async function main() {
   console.log(`${cpus().length} cores (${cpus()[0].model}), Node ${process.version}`);
   const kafka = await Kafka.start();
   for (const part of positionals.length > 0 ? positionals : Object.keys(PARTS)) {
-    await PARTS[part](kafka, {
-      ...values,
-      names: values.backlog,
-      size: Number(values.size),
-      runs: Number(values.runs),
+    const options = { ...values, names: values.backlog, size: Number(values.size), runs: Number(values.runs) };
+    await PARTS[part](kafka, options).catch((error) => {
+      console.error(`\nPart ${part} failed:`, error);
+      process.exitCode = 1;
     });
   }
   await kafka.stop();
 }
 
 main().then(
-  () => process.exit(0),
+  () => process.exit(),
   (error) => {
     console.error(error);
     process.exit(1);

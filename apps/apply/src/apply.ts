@@ -104,6 +104,7 @@ export class Apply implements Job {
       const key = `${subscription.id} ${subscription.revision}`;
       const context = earlier.get(key) ?? new Context(shared, subscription);
       context.subscription = subscription;
+      context.events.emit('refreshed');
       this.contexts.set(key, context);
       const add = (part: string, job: (context: Context, attempt: Attempt) => Promise<void>, recorded = true): void => {
         const onOutcome = recorded

@@ -1,3 +1,4 @@
+import { EventEmitter } from 'node:events';
 import type { LaneTransport } from '@walbus/nest';
 import { LOCKS, LOCK_CLASS, PROVIDER_SETTINGS, localNode } from '@walbus/catalog';
 import { WalbusError, within } from '@walbus/errors';
@@ -32,6 +33,8 @@ export class Context {
   onDurable: (() => void) | undefined;
   /** By lane, what makes the main reader start over at once, not only when its next commit is refused. */
   readonly restarts = new Map<string, () => void>();
+  /** `subscription` has been read anew. */
+  readonly events = new EventEmitter<{ refreshed: [] }>();
   readonly log: Log;
 
   constructor(

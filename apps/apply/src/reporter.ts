@@ -1,11 +1,11 @@
 // Tells providers, through their status topics, how far each subscription has come.
+import { once } from 'node:events';
 import { Bus, type Reported, sendReport } from '@walbus/bus';
 import type { Session } from '@walbus/postgres';
 import { type Attempt, pause } from '@walbus/service';
 import { type Context, type Shared, brokersOf } from './context';
 import type { Subscription } from './subscription';
 
-const POLL_MS = 50;
 const REPEAT_MS = 2000;
 
 export function reportOf(
@@ -39,7 +39,7 @@ const DETAILS = `
 
 export async function keepReporting(context: Context, session: Session, { signal, well }: Attempt): Promise<void> {
   const bus = new Bus(context.brokers, signal);
-  for (let sent = '', sentAt = 0; !signal.aborted; await pause(POLL_MS, signal)) {
+  for (let sent = '', sentAt = 0; !signal.aborted; await once(context.events, 'refreshed', { signal })) {
     const { id, name, provider, lanes } = context.subscription;
     const report = reportOf(context.subscription, context.synchronous);
     if (JSON.stringify(report) === sent && Date.now() < sentAt + REPEAT_MS) continue;
@@ -64,7 +64,7 @@ export async function keepReporting(context: Context, session: Session, { signal
 
 /** Or wait_slot_confirm_lsn would wait for a dropped subscription for ever. */
 export async function sayFarewells({ settings }: Shared, session: Session, { signal, well }: Attempt): Promise<void> {
-  for (; !signal.aborted; await pause(500, signal)) {
+  for (; !signal.aborted; await pause(1000, signal)) {
     const { rows } = await session.repeat<{
       id: number;
       node: string;

@@ -30,7 +30,7 @@ export class Skips {
     const bus = new Bus(context.brokers, signal);
     for (const request of context.hasKafka ? requests : []) {
       const topic = setTopic(provider, request.set);
-      if (request.offset >= (await bus.range(topic)).end) continue;
+      if (request.offset >= (await bus.end(topic))) continue;
       const record = await firstRecord(bus, topic, [request.offset, offsetBy(request.offset, 1)], isAny);
       if (record?.kind === 'transaction' && record.last) request.lsn = parseLsn(record.lsn);
       else

@@ -67,7 +67,7 @@ async function firstTime(bus: Bus, { node, position }: Place, signal: AbortSigna
     const found = await firstRecord(
       bus,
       topic,
-      [position.topics[set]!.offset, (await bus.range(topic)).end],
+      [position.topics[set]!.offset, await bus.end(topic)],
       (each): each is LaneRecord => !!timeOf(each),
     );
     if (found) return secondsOf(timeOf(found)!);

@@ -51,13 +51,13 @@ export async function publishCatalog(
   for (let polls = 1; !signal.aborted; polls++) {
     if ((await pending()).length === 0) {
       // A topic that was deleted is filled again by the next attempt.
-      if (polls % 10 === 0 && (await bus.range(topic)).end < read)
+      if (polls % 10 === 0 && (await bus.end(topic)) < read)
         throw new WalbusError(`topic ${topic} has lost records`, 'They are being written again.');
       well();
       await pause(POLL_MS, signal);
       continue;
     }
-    const { end } = await bus.range(topic);
+    const end = await bus.end(topic);
     for await (const messages of bus.scan(topic, read, end)) {
       for (const record of messages.map((message) => readRecord(topic, message))) {
         if (typeof record === 'string' || record.kind !== 'catalog') continue;

@@ -57,7 +57,7 @@ export async function mirrorReports(context: Context, { node }: LocalNode, { sig
     synchronousLanes.clear();
     for (const lane of rows[0]!.lanes) synchronousLanes.add(lane);
 
-    const { end } = await bus.range(topic);
+    const end = await bus.end(topic);
     const latest = new Map<string, object>();
     for await (const messages of bus.scan(topic, from, end)) {
       for (const message of messages) {

@@ -15,6 +15,7 @@ export class Appender implements Sink {
   private appended: Offset;
   private acknowledged: Offset;
   private readonly batches: BatchWriter[] = [];
+  private spares: BatchWriter[] = [];
   private sending = false;
   /** Records come so fast that a fuller batch is worth a wait. */
   private busy = false;
@@ -32,7 +33,8 @@ export class Appender implements Sink {
   append(head: Buffer, headBytes: number, body: Buffer, bodyBytes: number): void {
     const bytes = headBytes + bodyBytes;
     let batch = this.batches.at(-1);
-    if (!batch || batch.length + bytes > BATCH_BYTES) this.batches.push((batch = new BatchWriter()));
+    if (!batch || batch.length + bytes > BATCH_BYTES)
+      this.batches.push((batch = this.spares.pop() ?? new BatchWriter()));
     this.queuedBytes -= batch.count > 0 ? batch.length : 0;
     batch.add(head, headBytes, body, bodyBytes);
     this.queuedBytes += batch.length;
@@ -74,6 +76,7 @@ export class Appender implements Sink {
         this.acknowledged = offsetBy(landed, batch.count);
         this.queuedBytes -= batch.length;
         this.busy = batch.length > BUSY_BYTES;
+        this.spares = this.busy ? [...this.spares, batch.emptied()] : [];
         if (this.busy && this.batches.length === 1) await sleep(LINGER_MS);
       } catch (error) {
         this.failure = error as Error;

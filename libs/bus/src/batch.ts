@@ -68,6 +68,12 @@ export class BatchWriter {
     return batch;
   }
 
+  /** To be filled again, since fresh memory costs more than the filling. */
+  emptied(): this {
+    [this.count, this.length] = [0, HEADER_BYTES];
+    return this;
+  }
+
   /** All of a record that comes before its value. */
   private begin(key: Buffer | undefined, valueBytes: number, headerBytes: number): void {
     const keyBytes = key?.length ?? 0;

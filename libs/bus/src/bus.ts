@@ -65,8 +65,12 @@ export class Bus {
   async range(topic: string): Promise<Range> {
     return {
       oldest: await this.offset(topic, { fromBeginning: true }),
-      end: await this.offset(topic, { fromBeginning: false }),
+      end: await this.end(topic),
     };
+  }
+
+  end(topic: string): Promise<Offset> {
+    return this.offset(topic, { fromBeginning: false });
   }
 
   /** The first offset written at or after that time, if there is one. */

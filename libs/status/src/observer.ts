@@ -81,7 +81,7 @@ export class Observer {
   }
 
   private async lookAtSet(topic: string, node: string, set: string): Promise<void> {
-    const { end } = await this.bus.range(topic);
+    const end = await this.bus.end(topic);
     const before = this.seen.topics.get(topic);
     this.sample(topic, Date.now(), end);
     if (before?.end === end) return;
@@ -94,7 +94,7 @@ export class Observer {
   }
 
   private async readReports(topic: string, provider: string): Promise<void> {
-    const { end } = await this.bus.range(topic);
+    const end = await this.bus.end(topic);
     const fresh = new Map<string, SubscriberReport>();
     for await (const messages of this.bus.scan(topic, this.read.get(topic) ?? FIRST_OFFSET, end)) {
       for (const message of messages) {

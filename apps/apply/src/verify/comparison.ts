@@ -98,29 +98,43 @@ export class Comparison {
   /** Undefined if the two are equal. */
   async differingRanges(onProgress?: (share: number) => void): Promise<Selection | undefined> {
     const sizes = await Promise.all([this.there, this.here].map(blocksOf));
+    const seed = randomInt(2 ** 31);
+    // Most tables are equal, and one sum shows that much sooner than a sum for each range.
+    if ((await this.unbalanced(sizes, seed, undefined, onProgress)).size === 0) return undefined;
+
     const wanted = Math.max(...sizes.map(({ all }) => all)) / RANGES.blocksEach;
     const count = Math.min(Math.max(2 ** Math.ceil(Math.log2(wanted + 1)), RANGES.least), RANGES.most);
-    const seed = randomInt(2 ** 31);
     const rangeOf = ({ value }: Side): string => `(${this.hash(this.key.map(value), seed)} & ${count - 1})::int`;
-    const balance = new Array<bigint>(count).fill(0n);
+    const differing = await this.unbalanced(sizes, seed, rangeOf, onProgress);
+    const bits = Array.from({ length: count }, (_, range) => Number(differing.has(range))).join('');
+    return (side) => `get_bit(B'${bits}', ${rangeOf(side)}) = 1`;
+  }
+
+  /** Reads the table at both ends, and gives the ranges whose sums differ. Without `rangeOf`, all rows are in range 0. */
+  private async unbalanced(
+    sizes: Blocks[],
+    seed: number,
+    rangeOf: ((side: Side) => string) | undefined,
+    onProgress?: (share: number) => void,
+  ): Promise<Set<number>> {
+    const balance = new Map<number, bigint>();
+    this.rows = 0;
     const sum = async (side: Side, { longest }: Blocks, sign: bigint): Promise<void> => {
       for (let first = 0; first === 0 || first < longest; first += CHUNK_BLOCKS) {
         const last = first + CHUNK_BLOCKS >= longest;
         const blocks = `${first > 0 ? `AND source.ctid >= '(${first},0)'` : ''} ${last ? '' : `AND source.ctid < '(${first + CHUNK_BLOCKS},0)'`}`;
-        const ranges = await side.session.rows<{ range: number; rows: string; hash: string }>(
-          `SELECT ${rangeOf(side)} AS range, count(*) AS rows, sum(${this.hash(this.names.map(side.value), seed)}) AS hash
-            FROM ${side.from} ${blocks} GROUP BY 1`,
+        const ranges = await side.session.rows<{ range: number; rows: string; hash: string | null }>(
+          `SELECT ${rangeOf?.(side) ?? 0} AS range, count(*) AS rows, sum(${this.hash(this.names.map(side.value), seed)}) AS hash
+            FROM ${side.from} ${blocks} ${rangeOf ? 'GROUP BY 1' : ''}`,
         );
-        for (const { range, hash } of ranges) balance[range]! += sign * BigInt(hash);
+        for (const { range, hash } of ranges) balance.set(range, (balance.get(range) ?? 0n) + sign * BigInt(hash ?? 0));
         if (side !== this.there) continue;
         for (const { rows } of ranges) this.rows += Number(rows);
         if (!last) onProgress?.((first + CHUNK_BLOCKS) / longest);
       }
     };
     await Promise.all([sum(this.there, sizes[0]!, 1n), sum(this.here, sizes[1]!, -1n)]);
-    if (balance.every((each) => each === 0n)) return undefined;
-    const bits = balance.map((each) => (each === 0n ? 0 : 1)).join('');
-    return (side) => `get_bit(B'${bits}', ${rangeOf(side)}) = 1`;
+    return new Set([...balance.keys()].filter((range) => balance.get(range) !== 0n));
   }
 
   /** Fetches the provider's rows in the selection, and pairs them with ours. What follows works on those that differ. */

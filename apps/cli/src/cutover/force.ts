@@ -82,7 +82,7 @@ async function lacksSome({ session }: Node, { provider }: Link, kafka: string[] 
 
 /** A whole one: the last may never have been finished. */
 async function hasTransaction(bus: Bus, merger: Merger): Promise<boolean> {
-  const ends = await Promise.all(merger.readers.map(async ({ topic }) => (await bus.range(topic)).end));
+  const ends = await Promise.all(merger.readers.map(async ({ topic }) => await bus.end(topic)));
   for (;;) {
     for (let step; (step = merger.next());) if (step.kind === 'slice' && step.sequences) return true;
     const hungry = merger.readers.filter(({ head, wanted }, i) => !head && wanted < ends[i]!);
