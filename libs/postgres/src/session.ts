@@ -2,8 +2,9 @@ import type { Socket } from 'node:net';
 import type { Readable, Writable } from 'node:stream';
 import { WalbusError, explain, within } from '@walbus/errors';
 import { Client, type QueryResult, type QueryResultRow } from 'pg';
-import { from as copyFrom, to as copyTo } from 'pg-copy-streams';
+import { from as copyFrom } from 'pg-copy-streams';
 import { type Connection, readConnectionString } from './connection-string';
+import { CopyOut } from './copy-out';
 import { watchLiveness } from './liveness';
 import { Pipeline, Prepared, type Statement } from './pipeline';
 import { literal } from './quote';
@@ -129,7 +130,7 @@ export class Session {
   }
 
   copyOut(text: string): Readable {
-    const stream = this.client.query(copyTo(text));
+    const stream = this.client.query(new CopyOut(text));
     this.awaiting = () => stream.readable && stream.readableLength === 0 && !stream.isPaused();
     return stream;
   }
