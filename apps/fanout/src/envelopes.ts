@@ -10,7 +10,7 @@ import {
   tableKey,
   tableLabel,
 } from '@walbus/records';
-import type { Schema } from './encoding';
+import { type Schema, quoted } from './encoding';
 import { MARKER, MESSAGE, envelopeSchema, keySchema } from './schemas';
 import type { FanoutSettings } from './settings';
 import { type Omission, TableFormat } from './table-format';
@@ -50,7 +50,16 @@ const NO_HEAD = Buffer.alloc(0);
 const NO_COLUMNS: Definition = { columns: [], key: [] };
 const namesOf = ({ schema, table }: TableName): string => JSON.stringify({ schema, table }).slice(1, -1);
 
+/** For what the transactions of a backlog share. */
+function keepingLast<A, R>(compute: (argument: A) => R): (argument: A) => R {
+  let last: { argument: A; result: R } | undefined;
+  return (argument) => (last = last?.argument === argument ? last : { argument, result: compute(argument) }).result;
+}
+
 export class Envelopes {
+  private readonly secondOf = keepingLast((time: string) => Date.parse(`${time}Z`));
+  private readonly quoted = keepingLast(quoted);
+  private readonly timesOf = keepingLast((now: number) => `"ts_ms":${now},"ts_us":${now}000,"ts_ns":${now}000000`);
   private readonly tables = new Map<string, Table>();
   private readonly markers: Heads;
   private readonly messages: Heads;
@@ -81,15 +90,16 @@ export class Envelopes {
     const { set, release } = this.options;
     const leading =
       sequences.length === 1 ? sequences[0] : sequences.toSorted((a, b) => set.indexOf(a.set) - set.indexOf(b.set))[0];
-    this.committedMs = Date.parse(time);
-    const microseconds = `${this.committedMs}${time.slice(23, 26)}`;
+    this.committedMs = this.secondOf(time.slice(0, 19)) + Number(time.slice(20, 23));
+    const [milliseconds, place] = [String(this.committedMs), String(lsn)];
+    const microseconds = milliseconds + time.slice(23, 26);
     this.source = [
-      `{"version":"${release}","connector":"postgresql","name":"${node}","ts_ms":${this.committedMs},"snapshot":"`,
-      `","db":${JSON.stringify(database)},"sequence":"[\\"${lsn}\\",\\"${lsn}\\"]","ts_us":${microseconds},"ts_ns":${microseconds}000,`,
-      `,"txId":${xid},"lsn":${lsn},"xmin":null,"origin":${origin === node ? null : `"${origin}"`},"origin_lsn":null,` +
+      `{"version":"${release}","connector":"postgresql","name":"${node}","ts_ms":${milliseconds},"snapshot":"`,
+      `","db":${this.quoted(database)},"sequence":"[\\"${place}\\",\\"${place}\\"]","ts_us":${microseconds},"ts_ns":${microseconds}000,`,
+      `,"txId":${xid},"lsn":${place},"xmin":null,"origin":${origin === node ? null : `"${origin}"`},"origin_lsn":null,` +
         `"walbus_set":${leading ? `"${leading.set}"` : null},"walbus_sequence":${leading?.offset ?? null},"walbus_n":`,
     ];
-    this.times = `"ts_ms":${now},"ts_us":${now}000,"ts_ns":${now}000000`;
+    this.times = this.timesOf(now);
     this.snapshot = leading ? 'false' : 'first';
     this.id = this.options.transactions && leading ? `${xid}:${lsn}` : '';
     this.total = 0;

@@ -6,12 +6,14 @@ import { dumpSets } from '@walbus/catalog';
 import { type Bookmark, type Delivery, GroupBookmark, type Whole, definer, deliveries } from '@walbus/client';
 import { WalbusError, crashPoint, describe } from '@walbus/errors';
 import { LaneTransport } from '@walbus/nest';
-import { GapError, otherDatabase, setTopic, topicPrefix } from '@walbus/records';
+import { type Change, GapError, otherDatabase, setTopic, topicPrefix } from '@walbus/records';
 import { type Attempt, Host, type Job, childOf, metricsOf, pause, supervise } from '@walbus/service';
 import { Counter, Gauge } from 'prom-client';
 import { Envelopes } from './envelopes';
 import { Outlet } from './outlet';
 import { FanoutSettings } from './settings';
+
+const FEW_CHANGES = 100;
 
 function createMetrics({ registry }: Host) {
   const define = metricsOf('fanout', registry);
@@ -113,15 +115,23 @@ export class Fanout implements Job {
     const { kafka, node, set: sets } = settings;
     const outlet = new Outlet(bus, settings, guard);
     const envelopes = new Envelopes(settings, outlet.emit, (reason, what) => this.omit(reason, what));
-    const write = async (whole: Whole): Promise<void> => {
-      envelopes.begin(whole, Date.now());
-      for await (const changes of whole.changes()) {
-        for (const change of changes) {
-          envelopes.add(change);
-          if (outlet.full) await outlet.flush();
-        }
+    const write = async (wholes: Whole[]): Promise<void> => {
+      for (const whole of wholes) {
+        envelopes.begin(whole, Date.now());
+        const pieces = whole.changes();
+        // Most are small and at hand, and a wait for each would cost as much as its records.
+        if (Array.isArray(pieces) && pieces.length === 1 && pieces[0]!.length <= FEW_CHANGES)
+          for (const change of pieces[0]!) envelopes.add(change);
+        else for await (const piece of pieces) await writeLarge(piece);
+        envelopes.end();
+        if (outlet.full) await outlet.flush();
       }
-      envelopes.end();
+    };
+    const writeLarge = async (changes: Change[]): Promise<void> => {
+      for (const change of changes) {
+        envelopes.add(change);
+        if (outlet.full) await outlet.flush();
+      }
     };
 
     let position: Bookmark | undefined = await bookmark.read(bus);
@@ -130,7 +140,7 @@ export class Fanout implements Job {
     position ??= await startingPosition(bus, node, sets, { at: 'start' });
     const take = async (run: Delivery[]): Promise<void> => {
       const wholes = run.flatMap(({ whole }) => whole ?? []);
-      for (const whole of wholes) await write(whole);
+      await write(wholes);
       const reached = run.at(-1)!.position;
       await outlet.flush(() => {
         crashPoint('fanout.acknowledged');
@@ -151,7 +161,7 @@ export class Fanout implements Job {
     bookmark: GroupBookmark,
     earlier: Bookmark | undefined,
     instance: string,
-    write: (whole: Whole) => Promise<void>,
+    write: (wholes: Whole[]) => Promise<void>,
     parent: AbortSignal,
   ): Promise<Bookmark> {
     const { database, node, set: sets } = this.settings;
@@ -167,7 +177,7 @@ export class Fanout implements Job {
     async function* changes() {
       for await (const some of dump.changes()) yield define(some);
     }
-    await write({ ...dump, sequences: [], changes });
+    await write([{ ...dump, sequences: [], changes }]);
     scope.abort();
     return position;
   }

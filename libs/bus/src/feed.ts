@@ -12,7 +12,8 @@ import {
 } from '@walbus/records';
 import { Bus } from './bus';
 
-const AHEAD_BYTES = 3 << 20;
+/** Objects that wait long are copied by the garbage collector, again and again. */
+const AHEAD_BYTES = { objects: 256 << 10, text: 3 << 20, rows: 3 << 20 };
 /** A run stays bytes, where other records swell into objects. */
 const RUN_WEIGHT = 0.2;
 /** Reading goes on while the caller waits for its database, in turns so short that no answer lies unread for long. */
@@ -90,10 +91,10 @@ export class Feed {
   }
 
   private async fill(reader: Merger['readers'][number]): Promise<void> {
-    const { brokers, signal, onIgnored } = this.options;
+    const { brokers, signal, onIgnored, form = 'objects' } = this.options;
     const bus = new Bus(brokers, signal);
     this.buses.push(bus);
-    const aheadBytes = AHEAD_BYTES / Math.max(1, this.merger.readers.length / 4);
+    const aheadBytes = AHEAD_BYTES[form] / Math.max(1, this.merger.readers.length / 4);
     let fencedBytes = 0;
     while (!this.failure) {
       if (Math.max(reader.queuedBytes, this.readBytes.get(reader.topic) ?? 0) >= aheadBytes) {

@@ -8,6 +8,7 @@ import { leaderOf, sendTo } from './link';
 import { type Addressed, type Landed, produceRequest } from './requests';
 
 const BATCH_BYTES = 900_000;
+const MAX_SPARES = 16;
 const MESSAGE_TOO_LARGE = 10;
 
 /** Where Kafka's Java producer puts that key: Austin Appleby's MurmurHash2 with Kafka's seed. */
@@ -41,6 +42,7 @@ export class Producer {
   bytes = 0;
   /** By topic and partition. */
   private waiting = new Map<string, (BatchWriter[] | undefined)[]>();
+  private spares: BatchWriter[] = [];
 
   constructor(
     private readonly bus: Bus,
@@ -54,7 +56,8 @@ export class Producer {
     if (!queues) this.waiting.set(topic, (queues = []));
     const batches = (queues[key && partitions > 1 ? partitionOf(key, partitions) : 0] ??= []);
     const bytes = head.length + text.length + (key?.length ?? 0);
-    if (batches.length === 0 || batches.at(-1)!.length + bytes > BATCH_BYTES) batches.push(new BatchWriter());
+    if (batches.length === 0 || batches.at(-1)!.length + bytes > BATCH_BYTES)
+      batches.push(this.spares.pop() ?? new BatchWriter());
     batches.at(-1)!.addKeyed(...record);
     this.bytes += bytes;
   }
@@ -70,6 +73,8 @@ export class Producer {
         batches[round] ? [{ ...place, batch: batches[round].finish(Date.now(), true) }] : [],
       ),
     );
+    // What is sent are compressed copies.
+    this.spares = queues.flatMap(({ batches }) => batches.map((batch) => batch.emptied())).slice(0, MAX_SPARES);
     for (let round of rounds) {
       for (let failed; (failed = (await this.send(round)).filter(({ code }) => code !== 0))[0];) {
         const refused = new Set(failed.map(({ topic, partition }) => `${topic} ${partition}`));

@@ -25,7 +25,7 @@ export interface Whole {
   sequences: Sequence[];
   database: string;
   /** Each row change has its definition. */
-  changes(): Iterable<Change[]> | AsyncIterable<Change[]>;
+  changes(): Change[][] | AsyncIterable<Change[]>;
 }
 
 /** A transaction and the position after it, or only a later position. */

@@ -44,7 +44,9 @@ export class Merger {
     this.scanner = form === 'rows' ? new RowScanner() : undefined;
     this.readers = Object.keys(position.topics)
       .sort()
-      .map((set) => new TopicReader(set, setTopic(node, set), position.epoch, position.topics[set]!));
+      .map(
+        (set) => new TopicReader(set, setTopic(node, set), position.epoch, position.topics[set]!, form === 'objects'),
+      );
   }
 
   /** The next step, unless more records are needed to know it. */

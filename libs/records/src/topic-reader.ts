@@ -26,6 +26,7 @@ export interface Entry<R extends LaneRecord = LaneRecord> {
 }
 
 const MAX_RUN_BYTES = 256 << 10;
+const SMALL_BYTES = 16 << 10;
 
 /** Merging would never end on numbers that go back. */
 function inOrder(changes: Change[]): boolean {
@@ -54,6 +55,8 @@ export class TopicReader {
     readonly topic: string,
     private readonly epoch: number,
     position: TopicPosition,
+    /** Its changes will be wanted as objects, so a small record is parsed in one go. */
+    private readonly eager: boolean,
   ) {
     this.rewind(position);
   }
@@ -102,7 +105,9 @@ export class TopicReader {
   }
 
   push(message: Message): Ignored | undefined {
-    const record = readLaneRecord(this.topic, message, true);
+    const whole = this.eager && bytesIn(message) < SMALL_BYTES ? readLaneRecord(this.topic, message) : 'foreign';
+    // Its header may still show it to be ours, and damaged.
+    const record = whole === 'foreign' ? readLaneRecord(this.topic, message, true) : whole;
     if (typeof record !== 'string') this.accept(record, bytesIn(message));
     this.wanted = offsetBy(message.offset, 1);
     return typeof record === 'string' ? record : undefined;
