@@ -34,6 +34,9 @@ test('a subscription is disabled, enabled and dropped, and wait_slot_confirm_lsn
   const versions =
     'SELECT walbus.pglogical_version() AS text, walbus.pglogical_version_num() AS number, (walbus.pglogical_node_info()).node_name';
   expect(await provider.sql(versions)).toEqual([{ text: '0.1.0', number: 100, node_name: provider.name }]);
+  expect(
+    await provider.value('SELECT ARRAY[walbus.pglogical_min_proto_version(), walbus.pglogical_max_proto_version()]'),
+  ).toEqual([1, 1]);
 
   await subscriber.sql(`SELECT walbus.alter_subscription_disable('sub', true)`);
   await provider.sql('INSERT INTO t VALUES (1)');

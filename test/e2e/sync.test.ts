@@ -114,9 +114,8 @@ test('copy_jobs copies one table in pieces, and takes them back if it is cut sho
   await provider.sql(
     `INSERT INTO big SELECT g, 'x' FROM generate_series(1, 60000) g; SELECT walbus.replication_set_add_table('default_insert_only', 'big')`,
   );
-  await subscriber.sql(`CREATE FUNCTION hold() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_advisory_xact_lock(1); RETURN NEW; END';
-                        CREATE TRIGGER hold BEFORE INSERT ON big FOR EACH ROW WHEN (NEW.a = 59999) EXECUTE FUNCTION hold();
-                        ALTER TABLE big ENABLE REPLICA TRIGGER hold; SELECT pg_advisory_lock(1)`);
+  await subscriber.sql(`CREATE FUNCTION hold() RETURNS bool LANGUAGE plpgsql AS 'BEGIN PERFORM pg_advisory_xact_lock(1); RETURN true; END';
+                        ALTER TABLE big ADD CHECK (CASE WHEN a = 59999 THEN hold() END); SELECT pg_advisory_lock(1)`);
   await subscriber.sql(`SELECT walbus.create_subscription('sub', $1, copy_jobs := 3)`, [provider.url]);
   await until('two pieces', () => subscriber.value('SELECT count(DISTINCT xmin::text) = 2 FROM big'));
   await subscriber.apply.crash();
@@ -124,6 +123,14 @@ test('copy_jobs copies one table in pieces, and takes them back if it is cut sho
   await subscriber.synced();
   expect(await subscriber.digest('big')).toBe(await provider.digest('big'));
   expect(await subscriber.value('SELECT count(DISTINCT xmin::text)::int FROM big')).toBe(3);
+
+  // With a replica trigger it is one transaction, since a trigger's work cannot be taken back.
+  await subscriber.sql(`TRUNCATE big; CREATE FUNCTION pass() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NEW; END';
+                        CREATE TRIGGER pass BEFORE INSERT ON big FOR EACH ROW EXECUTE FUNCTION pass();
+                        ALTER TABLE big ENABLE REPLICA TRIGGER pass`);
+  await subscriber.sql(`SELECT walbus.alter_subscription_resynchronize_table('sub', 'big')`);
+  await subscriber.synced();
+  expect(await subscriber.value('SELECT count(DISTINCT xmin::text)::int FROM big')).toBe(1);
 });
 
 test.each([

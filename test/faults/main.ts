@@ -31,7 +31,8 @@ function* schedule(random, elapsed) {
   if (!values.fault) for (const point of CRASH_POINTS) yield ['crash point', (rig) => crashAt(rig, point)];
   yield* shuffled({ ...KILLS, ...OTHERS });
   while (elapsed() < 1) {
-    for (const fault of shuffled({ ...KILLS, ...OTHERS }))
+    // Kills have less of the time, so they come twice in a round.
+    for (const fault of [...shuffled(KILLS), ...shuffled({ ...KILLS, ...OTHERS })])
       if (elapsed() < (fault[0] in KILLS && !values.fault ? KILLING_SHARE : 1)) yield fault;
   }
 }

@@ -5,7 +5,7 @@ import { LaneTransport } from '@walbus/nest';
 import { LOCKS, LOCK_CLASS, requireCatalog } from '@walbus/catalog';
 import { WalbusError, describe } from '@walbus/errors';
 import { type Session, connect } from '@walbus/postgres';
-import { type Attempt, Host, type Job, Jobs, pause, supervise } from '@walbus/service';
+import { type Attempt, Host, type Job, Jobs, type Work, pause, supervise } from '@walbus/service';
 import { ApplySettings, Context, type Shared } from './context';
 import { copyTables } from './copy/copier';
 import { followLane } from './lane';
@@ -18,8 +18,6 @@ import { confirmCommits } from './standby';
 import { type Subscription, readSubscriptions } from './subscription';
 
 const POLL_MS = 200;
-
-type Work = (signal: AbortSignal) => Promise<void>;
 
 @Injectable()
 export class Apply implements Job {
@@ -59,7 +57,7 @@ export class Apply implements Job {
     }
     await this.takeLease(lease, attempt);
 
-    const jobs = new Jobs<Work>(signal, (work, stop) => work(stop));
+    const jobs = new Jobs(signal);
     metrics.leader.set(1);
     try {
       for (let polls = 0; !signal.aborted; await pause(POLL_MS, signal)) {

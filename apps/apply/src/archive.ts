@@ -3,8 +3,9 @@ import { Bus, type StepSource, isMark, lastRecord, sourceOf } from '@walbus/bus'
 import { type Place, SNAPSHOT_FILE, Source, archivedSteps, placeOf, readSlices } from '@walbus/diffs';
 import { WalbusError } from '@walbus/errors';
 import { type Progress, type Step, parseLsn, setTopic } from '@walbus/records';
-import { type Context, Superseded } from './context';
+import type { Context } from './context';
 import { Party } from './party';
+import { beginReading } from './progress';
 import { writeSlice } from './write/commands';
 import { Target, tagOrigin } from './write/target';
 
@@ -61,7 +62,7 @@ export async function archiveFeed(context: Context, progress: Progress, signal: 
 
 /** The first copy of a subscription that has no provider to ask: rows and position commit together. */
 export async function loadSnapshot(context: Context, withData: boolean, signal: AbortSignal): Promise<void> {
-  const { id, revision, archiveUrl } = context.subscription;
+  const { id, archiveUrl } = context.subscription;
   const source = new Source(archiveUrl!, signal);
   const end = await archiveEnd(context, source);
   const state = withData ? (await source.requireState('snapshot/state.txt')).state : undefined;
@@ -79,12 +80,12 @@ export async function loadSnapshot(context: Context, withData: boolean, signal: 
   const target = await Target.open(context, signal);
   const { session } = target;
   await session.run('BEGIN');
-  const begin = `UPDATE walbus.subscription SET sub_stage = 'copying', sub_copy_request = NULL WHERE sub_id = $1 AND sub_revision = $2 AND sub_stage = 'new'`;
+  await beginReading(session, context.subscription, [[lane, position]]);
   const request = await session.value<string | null>(
     'SELECT sub_copy_request FROM walbus.subscription WHERE sub_id = $1',
     [id],
   );
-  if ((await session.run(begin, [id, revision])).rowCount === 0) throw new Superseded();
+  await session.run('UPDATE walbus.subscription SET sub_copy_request = NULL WHERE sub_id = $1', [id]);
   const party = new Party(target);
   for await (const file of state ? source.fetched(`snapshot/${SNAPSHOT_FILE}`, state) : []) {
     for await (const slices of readSlices(file)) {
@@ -95,10 +96,6 @@ export async function loadSnapshot(context: Context, withData: boolean, signal: 
       }
     }
   }
-  await session.run(
-    `INSERT INTO walbus.reader_progress (sub_id, lane_name, reader, position) VALUES ($1, $2, 'main', $3)`,
-    [id, lane, position],
-  );
   await session.run(tagOrigin(end.node));
   await target.commit(parseLsn(position.lsn), new Date((state?.time ?? 0) * 1000 || Date.now()).toISOString());
 }

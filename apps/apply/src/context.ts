@@ -3,7 +3,7 @@ import type { LaneTransport } from '@walbus/nest';
 import { LOCKS, LOCK_CLASS, PROVIDER_SETTINGS, localNode } from '@walbus/catalog';
 import { WalbusError, within } from '@walbus/errors';
 import { type Session, connect } from '@walbus/postgres';
-import type { Lsn } from '@walbus/records';
+import { type Lsn, splitList } from '@walbus/records';
 import type { Log } from '@walbus/service';
 import type { Metrics } from './metrics';
 import { Rendezvous } from './party';
@@ -87,7 +87,7 @@ export class Context {
 }
 
 export function brokersOf(own: string | null, settings: ApplySettings): string[] {
-  return own?.split(/[\s,]+/).filter(Boolean) ?? settings.kafka ?? [];
+  return own === null ? (settings.kafka ?? []) : splitList(own);
 }
 
 /** Someone has changed what a job was working from. It starts over from what is stored. */

@@ -101,3 +101,15 @@ export class StoredProgress extends Progress {
     return `${this.where} AND revision = ${this.revision}`;
   }
 }
+
+/** Within the transaction that gives a new subscription its positions. */
+export async function beginReading(
+  session: Session,
+  { id, revision }: Subscription,
+  positions: Iterable<[lane: string, Position]>,
+): Promise<void> {
+  const begin = `UPDATE walbus.subscription SET sub_stage = 'copying' WHERE sub_id = $1 AND sub_revision = $2 AND sub_stage = 'new'`;
+  if ((await session.run(begin, [id, revision])).rowCount === 0) throw new Superseded();
+  const insert = `INSERT INTO walbus.reader_progress (sub_id, lane_name, reader, position) VALUES ($1, $2, 'main', $3)`;
+  for (const [lane, position] of positions) await session.run(insert, [id, lane, position]);
+}

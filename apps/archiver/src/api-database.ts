@@ -37,7 +37,7 @@ export function editsOf(changes: Change[]): string {
 }
 
 /** From the stored integer: as a float, a small one would get an exponent. */
-export function degrees(stored: number): string {
+function degrees(stored: number): string {
   const digits = String(Math.abs(stored)).padStart(8, '0');
   return `${stored < 0 ? '-' : ''}${digits.slice(0, -7)}.${digits.slice(-7)}`.replace(/\.?0*$/, '');
 }

@@ -80,9 +80,7 @@ export async function record(recording: Recording, attempt: Attempt): Promise<vo
   const { signal } = attempt;
   await folder.recover();
   const bus = new Bus(kafka, signal);
-  const [{ instance, lane }] = (await latestMarks(bus, node, sets)) as [
-    Awaited<ReturnType<typeof latestMarks>>[number],
-  ];
+  const { instance, lane } = (await latestMarks(bus, node, sets))[0]!;
 
   const given =
     !folder.latest && continueFrom ? parseState(await readFile(continueFrom, 'utf8'), continueFrom) : undefined;

@@ -84,6 +84,9 @@ export async function settle(command: Command): Promise<void> {
   const { databaseFile, kafka: brokers, kafkaConfig = [], topicPrefix } = command.opts<Given>();
   if (databaseFile && command.getOptionValueSource('database') !== 'cli')
     command.setOptionValueWithSource('database', fromFile(databaseFile), command.getOptionValueSource('databaseFile'));
+  // Commander heeds only whether the variable of a negated flag is set.
+  if (command.getOptionValueSource('createTopics') === 'env')
+    command.setOptionValue('createTopics', !read.truth(process.env.WALBUS_NO_CREATE_TOPICS!));
   // Not in the flag's parser, whose message would repeat the password.
   for (const name of command.name() === 'cutover' ? ['from', 'to', 'pgbouncer'] : ['database']) {
     try {

@@ -62,7 +62,7 @@ export async function tail({ kafka, node, set: sets, from, limit = Infinity, fol
   const { signal } = new AbortController();
   const bus = new Bus(kafka);
   const position = await startingPosition(bus, node, sets, from);
-  const ends = await Promise.all(sets.map(async (set) => (await bus.range(setTopic(node, set))).end));
+  const ends = await Promise.all(sets.map((set) => bus.end(setTopic(node, set))));
   const progress = new Progress(position);
   const atEnd = (): boolean => sets.every((set, i) => progress.position.topics[set]!.offset >= ends[i]!);
 

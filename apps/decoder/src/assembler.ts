@@ -45,7 +45,7 @@ export class Assembler {
       next = frameEnd(block, frame);
       const kind = frameKind(block, frame);
       if (kind === 'keepalive') {
-        if (!this.current) yield readKeepalive(block, frame).lsn;
+        if (!this.current) yield readKeepalive(block, frame);
       } else if (kind === 'ended' && this.end !== undefined) {
         this.ended = true;
         yield this.end;

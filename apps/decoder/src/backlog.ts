@@ -38,7 +38,10 @@ export async function peekBacklog(
   async function pieceOf(start: Lsn | undefined, upTo: Lsn): Promise<Piece> {
     const own = await connect(settings.database, options);
     const copy = `walbus_backlog_${randomBytes(6).toString('hex')}`;
-    await own.run('SELECT pg_copy_logical_replication_slot($1, $2, true)', [lane.slot, copy]);
+    await own.run('SELECT pg_copy_logical_replication_slot($1, $2, true)', [lane.slot, copy]).catch((error) => {
+      own.close();
+      throw error;
+    });
     const stream = own
       .run('SELECT pg_replication_slot_advance($1, $2) WHERE $2::pg_lsn IS NOT NULL', [copy, start && formatLsn(start)])
       .then(() => ReplicationStream.peek(own, copy, upTo, plugin));

@@ -3,7 +3,7 @@ import { Inject, Injectable } from '@nestjs/common';
 import { PROVIDER_SETTINGS, localNode } from '@walbus/catalog';
 import { WalbusError, describe } from '@walbus/errors';
 import { type Session, connect, withSession } from '@walbus/postgres';
-import { type Attempt, Host, type Job, Jobs, pause, supervise } from '@walbus/service';
+import { type Attempt, Host, type Job, Jobs, type Work, pause, supervise } from '@walbus/service';
 import { publishCatalog } from './catalog-topic';
 import { doChores } from './chores';
 import type { Context, Lane } from './context';
@@ -36,7 +36,7 @@ export class Decoder implements Job {
 
   async run(signal: AbortSignal): Promise<void> {
     // They outlast a lost connection of the watcher: each has its own, and retries by itself.
-    const jobs = new Jobs<(signal: AbortSignal) => Promise<void>>(signal, (job, stop) => job(stop));
+    const jobs = new Jobs(signal);
     await this.keep('provider', signal, async (attempt) => {
       const session = await connect(this.settings.database, {
         name: 'walbus decoder',
@@ -54,11 +54,11 @@ export class Decoder implements Job {
     await jobs.stop();
   }
 
-  private async wantedJobs(session: Session): Promise<Map<string, (signal: AbortSignal) => Promise<void>>> {
+  private async wantedJobs(session: Session): Promise<Map<string, Work>> {
     const { context } = this;
     const local = await localNode(session);
     const lanes = await session.rows<Lane>('SELECT lane_name AS lane, epoch, slot_name AS slot FROM walbus.lanes');
-    const jobs = new Map<string, (signal: AbortSignal) => Promise<void>>();
+    const jobs = new Map<string, Work>();
     for (const [part, job] of Object.entries({ chores: doChores, catalog: publishCatalog, reports: mirrorReports })) {
       jobs.set(`${local.instance} ${local.node} ${part}`, (signal) =>
         this.keep(part, signal, (attempt) => job(context, local, attempt)),

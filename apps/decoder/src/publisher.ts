@@ -355,7 +355,7 @@ export class Publisher {
 }
 
 /** A row that enters a filter is inserted, and one that leaves it deleted. */
-export function opAfterFilter(kind: RowOp, verdict: number | undefined): RowOp | undefined {
+function opAfterFilter(kind: RowOp, verdict: number | undefined): RowOp | undefined {
   if (verdict === undefined || verdict === (OLD_PASSES | NEW_PASSES)) return kind;
   return verdict === NEW_PASSES ? 'insert' : verdict === OLD_PASSES ? 'delete' : undefined;
 }

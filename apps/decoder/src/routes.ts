@@ -2,7 +2,7 @@
 import { isDeepStrictEqual } from 'node:util';
 import { WalbusError } from '@walbus/errors';
 import { type Relation, type RowMessage, malformed } from '@walbus/pgoutput';
-import { type Session, identifier, literal, qualified } from '@walbus/postgres';
+import { type Session, identifier, literal, qualified, outputOf } from '@walbus/postgres';
 import {
   type Catalog,
   type CatalogEntry,
@@ -119,9 +119,7 @@ export class Routes {
     const key = relation.columns.flatMap(({ name, identity }, index) =>
       identity ? [`${identifier(name)} = ${literal((row!.isUnchanged(index) ? old! : row!).text(index))}`] : [],
     );
-    const values = columns.map(
-      (name) => `CASE WHEN num_nulls(${identifier(name)}) = 0 THEN format('%s', ${identifier(name)}) END`,
-    );
+    const values = columns.map((name) => outputOf(identifier(name)));
     const text = `SELECT ARRAY[${values.join(', ')}] FROM ${qualified(relation)}
                   WHERE ${key.join(' AND ')} AND coalesce(pg_partition_root(tableoid), tableoid) = ${relation.id}`;
     const found = await this.session.value<(string | null)[]>(text);

@@ -114,6 +114,7 @@ export async function takeSlot(
 
 /** For the holder of the slot. A lane's first checkpoint is where its slot begins. */
 export async function readCheckpoint(session: Session, lane: Lane): Promise<Checkpoint> {
+  // The slot first, in a statement of its own: a checkpoint read after it is never behind it.
   const position = parseLsn((await readState(session, lane)).slot!.confirmed_flush_lsn!);
   const { checkpoint } = await readState(session, lane);
   if (!checkpoint) {

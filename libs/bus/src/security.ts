@@ -3,6 +3,7 @@
 import { readFileSync } from 'node:fs';
 import type { ConnectionOptions } from 'node:tls';
 import { WalbusError, within } from '@walbus/errors';
+import { splitList } from '@walbus/records';
 import type { SASLOptions } from 'kafkajs';
 
 const PEMS = { ca: 'ssl.ca', cert: 'ssl.certificate', key: 'ssl.key' };
@@ -80,10 +81,7 @@ export function parseProperties(source: string | [string, string][], file: strin
 export const readProperties = (file: string): Properties => parseProperties(read(file), file);
 
 const brokersIn = (properties: Properties): string[] =>
-  properties['bootstrap.servers']
-    ?.replace(/\w+:\/\//g, '')
-    .split(/[\s,]+/)
-    .filter(Boolean) ?? [];
+  splitList(properties['bootstrap.servers']?.replace(/\w+:\/\//g, '') ?? '');
 
 /** Gives the clusters that the files name. `given` are those of the command line. */
 export function configureSecurity(files: string[], given: string[][]): string[][] {

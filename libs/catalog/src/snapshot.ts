@@ -1,6 +1,6 @@
 import { randomBytes } from 'node:crypto';
 import { WalbusError, sqlState, within } from '@walbus/errors';
-import { type Session, connect, literal, qualified } from '@walbus/postgres';
+import { type Session, connect, literal, only, qualified } from '@walbus/postgres';
 import { type Lsn, type TableName, parseLsn } from '@walbus/records';
 import { PROVIDER_SETTINGS } from './node';
 
@@ -71,7 +71,23 @@ export const tablesAt = ({ session }: Snapshot, sets: string[]): Promise<SourceT
 const NO_SUCH_TABLE = '42P01';
 
 /** The files of table $1. */
-export const STORAGE = `FROM pg_class WHERE relkind = 'r' AND oid IN (SELECT $1::oid UNION SELECT relid FROM pg_partition_tree($1::oid))`;
+const STORAGE = `FROM pg_class WHERE relkind = 'r' AND oid IN (SELECT $1::oid UNION SELECT relid FROM pg_partition_tree($1::oid))`;
+
+export interface Blocks {
+  all: number;
+  /** Of one partition. 0 before 14, where a range of blocks is found only by reading them all. */
+  longest: number;
+}
+
+export async function blocksOf(session: Session, table: number): Promise<Blocks> {
+  const [blocks] = await session.rows<Blocks>(
+    `SELECT coalesce(sum(blocks), 0)::float8 AS all,
+        coalesce(max(blocks) FILTER (WHERE current_setting('server_version_num')::int >= 140000), 0)::float8 AS longest
+      FROM (SELECT pg_relation_size(oid) / current_setting('block_size')::int AS blocks ${STORAGE}) files`,
+    [table],
+  );
+  return blocks!;
+}
 
 /** A snapshot shows the catalog as it was, and these functions as it is. */
 const ALTERED = `
@@ -87,7 +103,7 @@ export async function openTable(
   session: Session,
   table: TableName & Pick<SourceTable, 'id' | 'partitioned'>,
 ): Promise<string> {
-  const from = `${table.partitioned ? '' : 'ONLY '}${qualified(table)}`;
+  const from = only(table, table.partitioned);
   const locked = await session.run(`LOCK TABLE ${from} IN ACCESS SHARE MODE`).catch((error: Error) => {
     if (sqlState(error) !== NO_SUCH_TABLE) throw error;
   });

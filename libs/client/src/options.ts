@@ -1,6 +1,6 @@
 import { type Brokers, parseProperties, readProperties } from '@walbus/bus';
 import { WalbusError } from '@walbus/errors';
-import { NAME, setTopicPrefix } from '@walbus/records';
+import { BROKER, NAME, setTopicPrefix, splitList } from '@walbus/records';
 import { z } from 'zod';
 import type { Options } from './types';
 
@@ -9,12 +9,8 @@ const callback = z.instanceof(Function).optional();
 const Checked = z.strictObject({
   kafka: z
     .union([z.string(), z.array(z.string())])
-    .transform((given) =>
-      String(given)
-        .split(/[\s,]+/)
-        .filter(Boolean),
-    )
-    .pipe(z.array(z.string().regex(/^[^/@]+:\d{1,5}$/, 'expected host:port')).min(1)),
+    .transform((given) => splitList(String(given)))
+    .pipe(z.array(z.string().regex(BROKER, 'expected host:port')).min(1)),
   node: name,
   sets: z
     .array(name)

@@ -10,7 +10,7 @@ const isExact = (number: string): boolean =>
   /^-?\d+$/.test(number) ? Number.isSafeInteger(+number) : digitsOf(String(+number)) === digitsOf(number);
 
 /** A number that JavaScript would round becomes a string. */
-export const readJson: Reader = (text) =>
+const readJson: Reader = (text) =>
   JSON.parse(outsideQuotes(text, /-?\d[\d.eE+-]*/, (number) => (isExact(number) ? number : `"${number}"`))) as unknown;
 
 const READERS = new Map<string, Reader>([

@@ -3,12 +3,12 @@ import { mergeJsonl, readSlices } from './jsonl';
 import { mergeOsc, readOsc, simplifyOsc } from './osc';
 import { simplifyJsonl } from './simplify';
 import type { Format } from './state';
-import type { Named, Text } from './text';
+import { type Excerpt, type Named, type Text } from './text';
 
 interface Operations {
   read(file: Named): AsyncIterator<unknown>;
   /** `scratch` is a folder with room for the files' text. */
-  merge(files: AsyncIterable<Named & { keep?: (time: number) => boolean }>, scratch: string): Text;
+  merge(files: AsyncIterable<Excerpt>, scratch: string): Text;
   simplify(files: Named[], scratch: string): Text;
 }
 

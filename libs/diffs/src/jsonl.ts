@@ -2,7 +2,7 @@
 import { WalbusError } from '@walbus/errors';
 import { type Slice, formatLine, parseLine } from '@walbus/records';
 import { secondsOf } from './state';
-import { DamagedFile, type Named, type Text, linesOf, readText } from './text';
+import { DamagedFile, type Excerpt, type Named, type Text, linesOf, readText } from './text';
 
 export async function* readSlices(file: Named): AsyncGenerator<Slice[]> {
   let open = false;
@@ -36,7 +36,7 @@ export function checkOrder(last: Slice | undefined, slice: Slice | undefined, fi
 }
 
 /** `keep` is asked for each transaction, with the latest commit time so far in its file. */
-export async function* mergeJsonl(files: AsyncIterable<Named & { keep?: (time: number) => boolean }>): Text {
+export async function* mergeJsonl(files: AsyncIterable<Excerpt>): Text {
   let last: Slice | undefined;
   for await (const file of files) {
     let clock = -Infinity;

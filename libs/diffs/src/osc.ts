@@ -2,7 +2,7 @@
 import { SaxesParser } from 'saxes';
 import { sortLines } from './sort';
 import { secondsOf } from './state';
-import { DamagedFile, type Named, type Text, readText } from './text';
+import { DamagedFile, type Excerpt, type Named, type Text, readText } from './text';
 
 export const OSM_TYPES = ['node', 'way', 'relation'] as const;
 export type OsmType = (typeof OSM_TYPES)[number];
@@ -97,10 +97,7 @@ export async function* readOsc(file: Named): AsyncGenerator<OsmChange[]> {
   parser.close();
 }
 
-async function* sortedLines(
-  files: AsyncIterable<Named & { keep?: (time: number) => boolean }> | Named[],
-  scratch: string,
-): AsyncGenerator<string[]> {
+async function* sortedLines(files: AsyncIterable<Excerpt> | Named[], scratch: string): AsyncGenerator<string[]> {
   async function* lines(): AsyncGenerator<string[]> {
     for await (const file of files) {
       const keep = 'keep' in file ? file.keep : undefined;
@@ -114,7 +111,7 @@ async function* sortedLines(
   yield* sortLines(lines(), scratch);
 }
 
-export function mergeOsc(files: AsyncIterable<Named & { keep?: (time: number) => boolean }>, scratch: string): Text {
+export function mergeOsc(files: AsyncIterable<Excerpt>, scratch: string): Text {
   return writeOsc(sortedLines(files, scratch));
 }
 

@@ -25,6 +25,11 @@ export interface Named {
   name: string;
 }
 
+/** A diff, and which commit times to take from it. */
+export interface Excerpt extends Named {
+  keep?: (time: number) => boolean;
+}
+
 export async function* readText({ path, name }: Named): Text {
   const file = createReadStream(path, { highWaterMark: CHUNK_BYTES });
   const bytes: Readable = name.endsWith('.gz')

@@ -90,10 +90,10 @@ export function frameKind(bytes: Buffer, start: number): FrameKind {
   }
 }
 
-export function readKeepalive(bytes: Buffer, start: number): { lsn: Lsn; replyWanted: boolean } {
+export function readKeepalive(bytes: Buffer, start: number): Lsn {
   const at = start + HEADER_BYTES + 1;
   if (at + 17 > frameEnd(bytes, start)) throw malformed('a keepalive is cut short');
-  return { lsn: bytes.readBigUInt64BE(at) as Lsn, replyWanted: bytes[at + 16] === 1 };
+  return bytes.readBigUInt64BE(at) as Lsn;
 }
 
 /** An ErrorResponse or NoticeResponse, with the fields that the driver would give it. */

@@ -35,10 +35,6 @@ export class Tuple {
     return at;
   }
 
-  isNull(column: number): boolean {
-    return this.starts[column] === NULL;
-  }
-
   /** An out-of-line value that the update did not touch, and PostgreSQL did not log. */
   isUnchanged(column: number): boolean {
     return this.starts[column] === UNCHANGED;

@@ -13,3 +13,10 @@ export const literal = (value: string | number | null): string =>
 
 /** For commands of the replication protocol, which know no backslash escapes. */
 export const replicationLiteral = (value: string): string => `'${value.replaceAll("'", "''")}'`;
+
+/** A table without its inheritance children, but with its partitions. */
+export const only = (table: TableName, partitioned: boolean): string =>
+  `${partitioned ? '' : 'ONLY '}${qualified(table)}`;
+
+/** A value as its type prints it, which a cast to text is not. */
+export const outputOf = (value: string): string => `CASE WHEN num_nulls(${value}) = 0 THEN format('%s', ${value}) END`;

@@ -8,7 +8,7 @@ import { type Sink, TopicWriter } from './topic-writer';
 import type { Watermarks } from './watermarks';
 import { bytesOf } from './words';
 
-export type { Sink, TopicWriter };
+export type { Sink };
 
 /** A mark that every topic has acknowledged. A new leader goes on from here. */
 export interface Checkpoint {

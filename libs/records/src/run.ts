@@ -19,7 +19,7 @@ const SECOND_BYTES = '2026-01-02T03:04:05.'.length;
 const TIME_BYTES = SECOND_BYTES + 6;
 
 /** Where a record's fields lie. From `xid` to `lsnEnd` is `771,"lsn":"0/16B3748`. */
-export class Member {
+class Member {
   start = 0;
   seq = 0;
   seqEnd = 0;

@@ -1,6 +1,11 @@
 /** What node, set and lane names may be: they become parts of topic names. */
 export const NAME = /^[A-Za-z0-9_-]+$/;
 
+export const BROKER = /^[^/@]+:\d{1,5}$/;
+
+/** Names or addresses, as people list them. */
+export const splitList = (text: string): string[] => text.split(/[\s,]+/).filter(Boolean);
+
 let prefix = 'walbus';
 
 /** For the whole process, before any topic is named. Consumer groups take it too. */

@@ -2,8 +2,6 @@ import { type Logger, destination, pino } from 'pino';
 
 export type Log = Logger;
 
-export const LOG_LEVELS = ['debug', 'info', 'warn', 'error'];
-
 function forPeople(line: string): string {
   const { time, level, msg, ...fields } = JSON.parse(line) as Record<string, string>;
   const rest = Object.entries(fields).map(([name, value]) => (name === 'service' ? '' : ` ${name}=${value}`));

@@ -95,32 +95,31 @@ export async function supervise(
   }
 }
 
+export type Work = (signal: AbortSignal) => Promise<void>;
+
 interface Running {
   controller: AbortController;
   ended: Promise<void>;
 }
 
 /** One job for each of a changing set of things. */
-export class Jobs<T> {
+export class Jobs {
   private readonly running = new Map<string, Running>();
 
-  constructor(
-    private readonly signal: AbortSignal,
-    private readonly run: (value: T, signal: AbortSignal) => Promise<void>,
-  ) {}
+  constructor(private readonly signal: AbortSignal) {}
 
   /** Stops the jobs whose key is gone, then starts those whose key is new. */
-  async update(wanted: Map<string, T>): Promise<void> {
+  async update(wanted: Map<string, Work>): Promise<void> {
     const stale = [...this.running].filter(([key]) => !wanted.has(key));
     for (const [key, { controller }] of stale) {
       this.running.delete(key);
       controller.abort();
     }
     await Promise.all(stale.map(([, { ended }]) => ended));
-    for (const [key, value] of wanted) {
+    for (const [key, work] of wanted) {
       if (this.running.has(key)) continue;
       const controller = childOf(this.signal);
-      this.running.set(key, { controller, ended: this.run(value, controller.signal) });
+      this.running.set(key, { controller, ended: work(controller.signal) });
     }
   }
 

@@ -15,15 +15,12 @@ const kafkaJars = (): Promise<string> =>
   );
 
 /** Runs a class from Kafka's jars. */
-export async function kafkaProgram(
-  main: string,
-  args: string[],
-  jvm = ['-XX:TieredStopAtLevel=1', '-Xms256m'],
-): Promise<Child> {
+async function kafkaProgram(main: string, args: string[]): Promise<Child> {
   return new Child(await java(), [
     '-Xmx512m',
     '-XX:+UseSerialGC',
-    ...jvm,
+    '-XX:TieredStopAtLevel=1',
+    '-Xms256m',
     '-cp',
     join(await kafkaJars(), '*'),
     main,

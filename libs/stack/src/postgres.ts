@@ -59,10 +59,6 @@ export class Postgres {
     return this.server.pid;
   }
 
-  get log(): string {
-    return this.server.output;
-  }
-
   url(database = 'postgres'): string {
     return `postgres://postgres@127.0.0.1:${this.port}/${database}`;
   }

@@ -35,7 +35,7 @@ export interface Observation {
   brokers: string;
   error: string | undefined;
   topics: Map<string, TopicView>;
-  decoders: Map<string, DecoderReport & { provider: string }>;
+  decoders: Map<string, DecoderReport>;
   subscribers: Map<string, SubscriberReport & { provider: string; places: Place[] }>;
   groups: Map<string, Place[]>;
   /** Records a second, by topic and by subscriber. */
@@ -100,7 +100,7 @@ export class Observer {
       for (const message of messages) {
         const [subscriber, decoder] = [readReport(message), readDecoderReport(message)];
         if (subscriber) fresh.set(`${provider}/${subscriber.node}/${subscriber.subscription}`, subscriber);
-        if (decoder) this.seen.decoders.set(provider, { ...decoder, provider });
+        if (decoder) this.seen.decoders.set(provider, decoder);
       }
     }
     this.read.set(topic, end);

@@ -6,8 +6,9 @@ import type { Session } from '@walbus/postgres';
 import { type Lsn, type Position, type TableName, formatLsn, parseLsn, tableKey, tableLabel } from '@walbus/records';
 import { type Attempt, pause } from '@walbus/service';
 import { loadSnapshot } from '../archive';
-import { type Context, Superseded } from '../context';
+import type { Context } from '../context';
 import { notDecoding } from '../prepare';
+import { beginReading } from '../progress';
 import { Tables } from '../write/tables';
 import { replicaSession } from '../write/target';
 import { firstPositions } from './first-positions';
@@ -83,7 +84,7 @@ async function firstRound(
   positions: Map<string, Position>,
   { signal }: Attempt,
 ): Promise<void> {
-  const { id, revision, sets, dsn, structure, startLsn } = context.subscription;
+  const { id, sets, dsn, structure, startLsn } = context.subscription;
   const withData = await wantsData(context, session);
   const snapshot = withData || structure ? await takeSnapshot(dsn, signal) : undefined;
   const lsn = snapshot
@@ -94,13 +95,12 @@ async function firstRound(
   const writer = await replicaSession(context, signal);
   const dump = snapshot && structure ? await dumpStructure(context, snapshot, writer, listed, signal) : undefined;
   const { ready, failure } = await writer.transaction(async () => {
-    const begin = `UPDATE walbus.subscription SET sub_stage = 'copying' WHERE sub_id = $1 AND sub_revision = $2 AND sub_stage = 'new'`;
-    if ((await writer.run(begin, [id, revision])).rowCount === 0) throw new Superseded();
+    await beginReading(
+      writer,
+      context.subscription,
+      [...positions].map(([lane, position]) => [lane, { ...position, lsn: lsn! }]),
+    );
     if (dump) await createStructure(id, writer, dump, withData);
-    for (const [lane, position] of positions) {
-      const insert = `INSERT INTO walbus.reader_progress (sub_id, lane_name, reader, position) VALUES ($1, $2, 'main', $3)`;
-      await writer.run(insert, [id, lane, { ...position, lsn }]);
-    }
     if (!snapshot || !withData) return { ready: [], failure: undefined };
     await queueRequested(context, writer, listed);
     const screened = await screen(context, writer, listed);

@@ -26,7 +26,7 @@ export interface Structure {
  * Picks lines from `pg_restore --list --verbose`. An entry with an OID is taken if it is wanted. One without, such as
  * a comment or an attachment, is taken if it depends on something taken and on nothing that is left out.
  */
-export function chooseEntries(listing: string, wanted: Set<string>, present: Set<string>): string {
+function chooseEntries(listing: string, wanted: Set<string>, present: Set<string>): string {
   const entries = [...listing.matchAll(/^(\d+); (\d+ \d+) .*\n(?:;\s+depends on:(.*)\n)?/gm)];
   const objects = new Map(entries.map(([, id, object]) => [id!, object!]));
   const chosen = entries.filter(([, , object, depends = '']) => {

@@ -1,6 +1,6 @@
 // COPY from a provider's snapshot into the subscriber. A table's rows and its new state commit together. Only an
 // empty table is filled in pieces, and each piece leaves its transaction id, so that a new attempt can take it back.
-import { STORAGE, type Snapshot, type SourceTable, briefly, joinSnapshot, openTable } from '@walbus/catalog';
+import { type Snapshot, type SourceTable, blocksOf, briefly, joinSnapshot, openTable } from '@walbus/catalog';
 import { type WalbusError, crashPoint, explain, within } from '@walbus/errors';
 import { type Session, identifiers, literal } from '@walbus/postgres';
 import { tableLabel } from '@walbus/records';
@@ -137,11 +137,10 @@ async function plan(
     });
   }
   const empty = await session.value<boolean>(`SELECT NOT EXISTS (SELECT FROM ${table.only} WHERE ${table.scope})`);
-  // Before 14, a range of blocks is found only by reading them all.
-  const size = `SELECT coalesce(max(pg_relation_size(oid)) / current_setting('block_size')::int, 0)::float8 ${STORAGE}
-                AND current_setting('server_version_num')::int >= 140000`;
-  const blocks = await briefly(snapshot.session, (source) => source.value<number>(size, [copy.id]));
-  const count = empty ? Math.max(1, Math.min(subscription.copyJobs, Math.floor(blocks! / PIECE_BLOCKS))) : 1;
+  const { longest: blocks } = await briefly(snapshot.session, (source) => blocksOf(source, copy.id));
+  // What a trigger has done for a piece could not be taken back.
+  const count =
+    empty && !table.triggers ? Math.max(1, Math.min(subscription.copyJobs, Math.floor(blocks / PIECE_BLOCKS))) : 1;
   const job: Job = {
     copy,
     table,
@@ -150,7 +149,7 @@ async function plan(
     whole: count === 1,
     rows: 0,
   };
-  const bound = (piece: number): string => `'(${Math.floor((blocks! * piece) / count)},0)'`;
+  const bound = (piece: number): string => `'(${Math.floor((blocks * piece) / count)},0)'`;
   return Array.from({ length: count }, (_, piece) => ({
     job,
     rows: 0,

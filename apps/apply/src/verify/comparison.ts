@@ -1,8 +1,8 @@
 // One table at both ends, each as its session's snapshot has it. Rows are spread over ranges by the hash of their key.
 // Each server sums the hashes of each range's rows, and only the rows of ranges that differ cross the network.
 import { randomInt } from 'node:crypto';
-import { STORAGE, type SourceTable } from '@walbus/catalog';
-import { type Session, identifier, identifiers, literal, qualified } from '@walbus/postgres';
+import { type Blocks, type SourceTable, blocksOf } from '@walbus/catalog';
+import { type Session, identifier, identifiers, literal, only, outputOf } from '@walbus/postgres';
 import { STAGED, columnsFor, stage, transfer } from '../copy/transfer';
 import type { Subscription } from '../subscription';
 import type { Table } from '../write/tables';
@@ -36,7 +36,6 @@ interface Side {
 }
 
 const textOf = (values: string[]): string => `ROW(${values.join(', ')})::text COLLATE "C"`;
-const outputOf = (value: string): string => `CASE WHEN num_nulls(${value}) = 0 THEN format('%s', ${value}) END`;
 
 export class Comparison {
   /** The provider's, as far as they have been read. */
@@ -63,7 +62,7 @@ export class Comparison {
       const plain = values[names.indexOf(name)]!;
       return converted.includes(name) ? `(${outputOf(plain)})::${table.column(name).type}` : plain;
     };
-    const from = `${source.partitioned ? '' : 'ONLY '}${qualified(source)} AS source WHERE (${source.filter ?? 'true'})`;
+    const from = `${only(source, source.partitioned)} AS source WHERE (${source.filter ?? 'true'})`;
     this.there = { session: provider, id: source.id, from, value };
     this.here = {
       session: subscriber,
@@ -97,7 +96,7 @@ export class Comparison {
 
   /** Undefined if the two are equal. */
   async differingRanges(onProgress?: (share: number) => void): Promise<Selection | undefined> {
-    const sizes = await Promise.all([this.there, this.here].map(blocksOf));
+    const sizes = await Promise.all([this.there, this.here].map(({ session, id }) => blocksOf(session, id)));
     const seed = randomInt(2 ** 31);
     // Most tables are equal, and one sum shows that much sooner than a sum for each range.
     if ((await this.unbalanced(sizes, seed, undefined, onProgress)).size === 0) return undefined;
@@ -133,7 +132,10 @@ export class Comparison {
         if (!last) onProgress?.((first + CHUNK_BLOCKS) / longest);
       }
     };
-    await Promise.all([sum(this.there, sizes[0]!, 1n), sum(this.here, sizes[1]!, -1n)]);
+    const sums = [sum(this.there, sizes[0]!, 1n), sum(this.here, sizes[1]!, -1n)];
+    // Even after a failure, both must end before the caller gives the table's locks back.
+    await Promise.allSettled(sums);
+    await Promise.all(sums);
     return new Set([...balance.keys()].filter((range) => balance.get(range) !== 0n));
   }
 
@@ -214,20 +216,4 @@ export class Comparison {
     if (this.hashesAlike) return `hashtextextended(${textOf(values)}, ${seed})`;
     return `('x' || md5(convert_to(${seed} || ${textOf(values)}, 'UTF8')))::bit(64)::bigint`;
   }
-}
-
-interface Blocks {
-  all: number;
-  /** Of one partition. 0 before 14, where a range of blocks is found only by reading them all. */
-  longest: number;
-}
-
-async function blocksOf({ session, id }: Side): Promise<Blocks> {
-  const [blocks] = await session.rows<Blocks>(
-    `SELECT coalesce(sum(blocks), 0)::float8 AS all,
-        coalesce(max(blocks) FILTER (WHERE current_setting('server_version_num')::int >= 140000), 0)::float8 AS longest
-      FROM (SELECT pg_relation_size(oid) / current_setting('block_size')::int AS blocks ${STORAGE}) files`,
-    [id],
-  );
-  return blocks!;
 }

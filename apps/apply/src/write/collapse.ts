@@ -1,5 +1,5 @@
 // Reduces one table's changes to their net effect, one change for each key.
-import type { RawChange, RowScanner, Slots, Update } from '@walbus/records';
+import type { RawChange, Row, RowScanner, Slots, Update } from '@walbus/records';
 
 /** To be carried out in this order. A count that differs from a list's length means that there is a conflict. */
 export interface NetChanges {
@@ -17,6 +17,8 @@ interface Fate {
   /** Its latest delete: the row that was there is gone, whatever came after it. */
   deleted: RawChange | undefined;
   row: RawChange | undefined;
+  /** An update that leaves columns unchanged takes them from the changes before it. */
+  earlier: Row | undefined;
 }
 
 /** The same for the same key. Undefined if a column of it is missing. */
@@ -32,11 +34,10 @@ function identify(change: RawChange, { slots }: Slots, key: string[]): number | 
   return id;
 }
 
-/** An update that leaves columns unchanged takes them from the change before it. */
-function joined(scanner: RowScanner, before: RawChange, update: RawChange): RawChange {
-  if (before.shape.row.id === update.shape.row.id) return update;
-  const [earlier, later] = [before.parse(), update.parse()] as [Update, Update];
-  return scanner.rowsOf([{ ...later, row: { ...earlier.row, ...later.row } }])![0]!;
+function completed(scanner: RowScanner, change: RawChange, earlier: Row | undefined): RawChange {
+  if (!earlier) return change;
+  const update = change.parse() as Update;
+  return scanner.rowsOf([{ ...update, row: { ...earlier, ...update.row } }])![0]!;
 }
 
 /** Undefined where order matters: no key, a key that changes, or a change that does not follow from the one before. */
@@ -54,15 +55,18 @@ export function collapse(changes: RawChange[], scanner: RowScanner): NetChanges 
     const id = identify(change, op === 'insert' ? shape.row : shape.key, key.names);
     if (id === undefined || (op === 'update' && identify(change, shape.row, key.names) !== id)) return undefined;
     let fate = fates.get(id);
-    if (!fate) fates.set(id, (fate = { existed: op !== 'insert', deleted: undefined, row: undefined }));
+    if (!fate)
+      fates.set(id, (fate = { existed: op !== 'insert', deleted: undefined, row: undefined, earlier: undefined }));
     else if ((op === 'insert') !== (fate.row === undefined)) return undefined;
-    if (op === 'delete') fate.deleted = change;
-    fate.row = op === 'delete' ? undefined : fate.row ? joined(scanner, fate.row, change) : change;
+    if (op === 'delete') [fate.deleted, fate.earlier] = [change, undefined];
+    else if (fate.row && fate.row.shape.row.id !== shape.row.id)
+      fate.earlier = { ...fate.earlier, ...(fate.row.parse() as Update).row };
+    fate.row = op === 'delete' ? undefined : change;
   }
 
-  for (const { existed, deleted, row } of fates.values()) {
+  for (const { existed, deleted, row, earlier } of fates.values()) {
     if (deleted) (existed ? net.deletes : net.absent).push(deleted);
-    if (row) (existed && !deleted ? net.updates : net.inserts).push(row);
+    if (row) (existed && !deleted ? net.updates : net.inserts).push(completed(scanner, row, earlier));
   }
   return net;
 }

@@ -1,6 +1,6 @@
 // The subscriber's tables as they are now. People change them while we run, so each batch checks what it has cached.
 import { WalbusError } from '@walbus/errors';
-import { type Session, type Statement, identifier, literal, qualified } from '@walbus/postgres';
+import { type Session, type Statement, identifier, literal, only, qualified } from '@walbus/postgres';
 import { type Row, type RowChange, type TableName, tableKey, tableLabel } from '@walbus/records';
 import type { Mapping, Subscription } from '../subscription';
 
@@ -57,7 +57,7 @@ export class Table {
     readonly stamp: Stamp | undefined,
   ) {
     this.name = qualified(local);
-    this.only = partitioned ? this.name : `ONLY ${this.name}`;
+    this.only = only(local, partitioned);
     this.columns = new Map(columns.map((column) => [column.name, column]));
     [this.id, this.partitioned, this.uniques, this.triggers] = [id, partitioned, uniques, triggers];
   }

@@ -4,7 +4,7 @@ import { Bus } from '@walbus/bus';
 import { localNode } from '@walbus/catalog';
 import { WalbusError, sqlState } from '@walbus/errors';
 import { withSession } from '@walbus/postgres';
-import { Merger, type Position } from '@walbus/records';
+import { Merger, type Position, splitList } from '@walbus/records';
 import { type Link, type Node, findLink, promote } from './nodes';
 import { Pooler } from './pooler';
 
@@ -29,7 +29,7 @@ export async function forcePromotion(to: Node, { from, kafka, pgbouncer, dryRun 
     `SELECT ARRAY(SELECT coalesce(if_dsn, sub_provider_dsn) FROM walbus.subscription LEFT JOIN walbus.node_interface ON if_id = sub_origin_if)`,
   );
   for (const dsn of new Set([from, ...dsns!])) if (dsn) await checkGone(dsn, link);
-  const pooler = pgbouncer ? await Pooler.open(pgbouncer) : undefined;
+  const pooler = pgbouncer ? await Pooler.open(pgbouncer, [to], true) : undefined;
   while (!dryRun && (await lacksSome(to, link, kafka))) await sleep(200).then(() => findLink(to));
 
   const completeThrough = await session.value<string | null>(
@@ -72,7 +72,7 @@ async function lacksSome({ session }: Node, { provider }: Link, kafka: string[] 
     'SELECT position, sub_kafka_brokers AS brokers FROM walbus.reader_progress JOIN walbus.subscription USING (sub_id)',
   );
   for (const { position, brokers } of readers) {
-    const cluster = brokers?.split(/[\s,]+/).filter(Boolean) ?? kafka;
+    const cluster = brokers === null ? kafka : splitList(brokers);
     if (!cluster) throw new WalbusError('--force must see how far the topics reach', 'Give --kafka.');
     const bus = new Bus(cluster);
     if (await hasTransaction(bus, new Merger(provider, position, 'text')).finally(bus.close)) return true;

@@ -15,13 +15,11 @@ export class Pooler {
     private readonly pools: Pool[],
   ) {}
 
-  /** Takes the pools that lead to a database named like one of these. */
-  static async open(url: string, nodes?: Node[]): Promise<Pooler> {
-    const names = await Promise.all(
-      (nodes ?? []).map(({ session }) => session.value<string>('SELECT current_database()')),
-    );
+  /** Takes the pools that lead to a database named like one of these. With `forced`, the old one's name is unknown. */
+  static async open(url: string, nodes: Node[], forced = false): Promise<Pooler> {
+    const names = await Promise.all(nodes.map(({ session }) => session.value<string>('SELECT current_database()')));
     const pools = (await ask(url, listPools)).filter(({ database }) => names.includes(database));
-    if (nodes && pools.length === 0)
+    if (!forced && pools.length === 0)
       throw new WalbusError(
         `PgBouncer has no pool for database ${names[0]}`,
         'Give its console as --pgbouncer, like postgres://admin@host:6432/pgbouncer.',
