@@ -1,4 +1,5 @@
 import { Kafka, freePort, until } from '@walbus/stack';
+import { Relay } from '../support/relay';
 import { walbus } from '../support/site';
 import { recordsOf, withKafka } from '../support/topics';
 import { expectEqual, useWorld } from '../support/world';
@@ -53,6 +54,15 @@ test('a decoder waits for its server, for wal_level and for init, then goes on b
   await decoder.ready();
   expect(await decoder.process.stop('SIGTERM')).toBe(0);
 });
+
+test('services go on to the next broker when a proxy drops each connection to the first', async () => {
+  const proxy = await Relay.to(await freePort());
+  const { kafka } = await world.site('other');
+  const first = ['--kafka', `127.0.0.1:${proxy.port},${kafka}`];
+  const pair = await world.link(T, { decoder: first, apply: first });
+  await pair.provider.sql('INSERT INTO t VALUES (1)');
+  await expectEqual(pair, 't');
+}, 40_000);
 
 test('every row arrives once after an outage of Kafka, with the decoder killed meanwhile', async () => {
   const kafka = await Kafka.start();

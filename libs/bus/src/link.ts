@@ -31,7 +31,11 @@ export async function sendTo<T>(cluster: Cluster, nodeId: string, { body, read, 
   return broker.connectionPool.send<T>({ request, response: { decode: (payload: Buffer) => payload, parse: read } });
 }
 
+/** A proxy accepts connections for a broker that is down, and then drops them. The next link begins with another. */
+let firstSeed = 0;
+
 export class Link {
+  private readonly seed = firstSeed;
   broken = false;
   private readonly sockets = new Set<Socket>();
   private readonly waiting = new Set<(error: Error) => void>();
@@ -42,7 +46,7 @@ export class Link {
   constructor(private readonly brokers: string[]) {
     const { ssl, sasl } = securityFor(brokers);
     this.kafka = new Kafka({
-      brokers,
+      brokers: brokers.map((_, i) => brokers[(this.seed + i) % brokers.length]!),
       sasl,
       clientId: 'walbus',
       logLevel: logLevel.NOTHING,
@@ -111,7 +115,9 @@ export class Link {
       .on('close', () => {
         this.sockets.delete(socket);
         // kafkajs would let a request on a closed connection run into its timeout.
-        if (up && socket.bytesWritten > answered && !this.broken) this.close();
+        if (!up || socket.bytesWritten <= answered || this.broken) return;
+        firstSeed = Math.max(firstSeed, this.seed + 1);
+        this.close();
       });
   }
 
