@@ -82,7 +82,7 @@ async function foldFanout(site, table) {
 }
 
 /** By name, each check, and the number of transactions that they cover. */
-export async function checksOf({ provider, subscriber, archive, bank, direct, services }) {
+export async function checksOf({ provider, subscriber, archive, bank, direct, optimal }) {
   const rowsOn = (site) => async (table) => (await site.sql(`SELECT * FROM ${table}`)).map(textOf);
   const same = async (rowsOf) => {
     for (const table of TABLES) {
@@ -95,6 +95,8 @@ export async function checksOf({ provider, subscriber, archive, bank, direct, se
   };
   const counts = { transactions: 0 };
   const checks = {
+    // First, since the replays keep this process, and so the relays, from serving the services.
+    'the monitor says optimal': () => optimal(20_000),
     'every read balanced': () => none('did not', bank.faults),
     'the subscriber is equal': () => same(rowsOn(subscriber)),
     'it met no conflict': async () => none('conflicts', await subscriber.sql('SELECT * FROM walbus.conflicts')),
@@ -119,12 +121,6 @@ export async function checksOf({ provider, subscriber, archive, bank, direct, se
     },
     "fanout's topics fold to the same rows": () =>
       until('them', () => same((table) => foldFanout(direct, table)).then(() => true), 20_000),
-    'the monitor says optimal': () =>
-      until(
-        'that',
-        async () => (await (await services.monitor[0].get('/api/status')).json()).state === 'optimal',
-        20_000,
-      ),
   };
   return { checks, counts };
 }

@@ -57,8 +57,18 @@ export async function startRig(random) {
   // For what must get through whatever the relays do.
   const direct = { name: provider.name, kafka: brokers[0].address };
   const leads = (name) => (service) => provider.metric(service, new RegExp(`^walbus_${name}_leader`));
+  const optimal = (timeoutMs?) =>
+    until(
+      'the monitor to say optimal',
+      async () => {
+        const { state, clusters, lanes, links } = await (await services.monitor[0].get('/api/status')).json();
+        if (state === 'optimal') return true;
+        throw new Error([...clusters, ...lanes, ...links].flatMap(({ reason }) => reason ?? []).join(' '));
+      },
+      timeoutMs,
+    );
   return {
-    ...{ brokers, network, provider, subscriber, disks, services, archive, bank, direct, random },
+    ...{ brokers, network, provider, subscriber, disks, services, archive, bank, direct, random, optimal },
 
     leader: (name) =>
       until(`a leading ${name}`, async () => {
@@ -72,7 +82,7 @@ export async function startRig(random) {
       await until('a new transfer on the subscriber', () => bank.seen.ticket > tickets, 180_000);
     },
 
-    /** Until every service is ready, and the archive and fanout have come as far as the present. */
+    /** Until every service is ready, the archive and fanout have come as far as the present, and the monitor agrees. */
     async settled() {
       await this.flows();
       for (const service of Object.values(services).flat()) await service.ready();
@@ -82,6 +92,7 @@ export async function startRig(random) {
         'fanout',
         async () => (await provider.metric(services.fanout[0], /^walbus_fanout_offset.*"default"/)) >= offset,
       );
+      await optimal();
     },
   };
 }
