@@ -1,5 +1,6 @@
+import { Bus } from '@walbus/bus';
 import { Kafka, freePort, until } from '@walbus/stack';
-import { Relay } from '../support/relay';
+import { Relay, relayedKafka } from '../support/relay';
 import { walbus } from '../support/site';
 import { recordsOf, withKafka } from '../support/topics';
 import { expectEqual, useWorld } from '../support/world';
@@ -63,6 +64,20 @@ test('services go on to the next broker when a proxy drops each connection to th
   await pair.provider.sql('INSERT INTO t VALUES (1)');
   await expectEqual(pair, 't');
 }, 40_000);
+
+test('a reader of topics leaves a connection that has fallen silent', async () => {
+  const { brokers, relays } = await relayedKafka(1);
+  const bus = new Bus([`127.0.0.1:${relays[0].port}`]);
+  try {
+    await bus.createTopics([{ topic: 'some', replicationFactor: 1, config: {} }]);
+    await until('the topic', async () => (await bus.topics()).includes('some'));
+    relays[0].drop(() => true);
+    expect(await bus.topics()).toEqual(['some']);
+  } finally {
+    bus.close();
+    await brokers[0].stop();
+  }
+});
 
 test('every row arrives once after an outage of Kafka, with the decoder killed meanwhile', async () => {
   const kafka = await Kafka.start();

@@ -1,29 +1,13 @@
 // Every service, with standbys, on three brokers. They reach each server through a relay.
-import { Kafka, Postgres, Service, freePort, until } from '@walbus/stack';
+import { Postgres, Service, until } from '@walbus/stack';
 import { startArchiver } from '../support/archives';
-import { Relay } from '../support/relay';
+import { Relay, relayedKafka } from '../support/relay';
 import { BIN, Site } from '../support/site';
 import { Bank, FILL, SCHEMA } from './bank';
 import { createDisk } from './disk';
 
-async function startCluster() {
-  const relays = await Promise.all([1, 2, 3].map(async () => Relay.to(await freePort())));
-  const brokers = await Kafka.cluster(
-    relays.map(({ port, target }) => ({
-      listeners: [`RELAYED://127.0.0.1:${target}`],
-      advertised: [`RELAYED://127.0.0.1:${port}`],
-      settings: [
-        'listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,RELAYED:PLAINTEXT',
-        'default.replication.factor=3',
-        'min.insync.replicas=2',
-      ],
-    })),
-  );
-  return { brokers, relays };
-}
-
 export async function startRig(random) {
-  const { brokers, relays } = await startCluster();
+  const { brokers, relays } = await relayedKafka(3);
   const kafka = String(relays.map(({ port }) => `127.0.0.1:${port}`));
   const network = { Kafka: relays };
   const [provider, subscriber] = [await startSite('provider'), await startSite('subscriber')];

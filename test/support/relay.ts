@@ -1,5 +1,5 @@
 import { connect, createServer } from 'node:net';
-import { freePort } from '@walbus/stack';
+import { Kafka, freePort } from '@walbus/stack';
 
 /** Stands for the network in front of a port on loopback. */
 export class Relay {
@@ -57,4 +57,21 @@ export class Relay {
       });
     }
   }
+}
+
+/** Brokers that tell their clients to come through a relay. */
+export async function relayedKafka(count) {
+  const relays = await Promise.all(Array.from({ length: count }, async () => Relay.to(await freePort())));
+  const brokers = await Kafka.cluster(
+    relays.map(({ port, target }) => ({
+      listeners: [`RELAYED://127.0.0.1:${target}`],
+      advertised: [`RELAYED://127.0.0.1:${port}`],
+      settings: [
+        'listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,RELAYED:PLAINTEXT',
+        `default.replication.factor=${count}`,
+        `min.insync.replicas=${Math.ceil(count / 2)}`,
+      ],
+    })),
+  );
+  return { brokers, relays };
 }

@@ -1,7 +1,7 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { WalbusError, explain } from '@walbus/errors';
 import { GapError, type Message, type Offset } from '@walbus/records';
-import { ConfigResourceTypes } from 'kafkajs';
+import { type BrokerMetadata, ConfigResourceTypes } from 'kafkajs';
 import { type Fetched, readBatches } from './batch';
 import { Link } from './link';
 import { check, fetchRequest, produceRequest } from './requests';
@@ -37,10 +37,14 @@ export class Bus {
   };
 
   topics(): Promise<string[]> {
-    return this.read(async (link) => {
-      const metadata = await link.use((cluster) => cluster.metadata());
-      return metadata.topicMetadata.map(({ topic }) => topic);
-    });
+    return this.read((link) =>
+      link.use(async (cluster) => {
+        // Whatever its types say, kafkajs gives null when each broker has failed.
+        const metadata = (await cluster.metadata()) as BrokerMetadata | null;
+        if (!metadata) throw link.lost();
+        return metadata.topicMetadata.map(({ topic }) => topic);
+      }),
+    );
   }
 
   async createTopics(plans: TopicPlan[]): Promise<void> {

@@ -1,4 +1,5 @@
 // kafkajs's connections, metadata and authentication, with failures that come at once and retries left to the caller.
+import { EventEmitter } from 'node:events';
 import { type Socket, connect, isIP } from 'node:net';
 import { type ConnectionOptions, connect as connectTls } from 'node:tls';
 import { WalbusError, explain } from '@walbus/errors';
@@ -60,7 +61,9 @@ export class Link {
       (key) => key.description === 'private:Kafka:createCluster',
     )!;
     const createCluster = Reflect.get(this.kafka, create) as (options: object) => Cluster;
-    this.cluster = createCluster({ allowAutoTopicCreation: false, metadataMaxAge: 300_000 });
+    // kafkajs hides some timeouts, and would go on using the silent connection.
+    const instrumentationEmitter = new EventEmitter().on('network.request_timeout', this.abandon);
+    this.cluster = createCluster({ allowAutoTopicCreation: false, metadataMaxAge: 300_000, instrumentationEmitter });
   }
 
   /** A failure breaks the link, since what it knows of leaders may be the cause. */
@@ -78,6 +81,7 @@ export class Link {
   administer<T>(work: (admin: Admin) => Promise<T>): Promise<T> {
     return this.use(async () => {
       const admin = this.kafka.admin();
+      admin.on(admin.events.REQUEST_TIMEOUT, this.abandon);
       await admin.connect();
       return work(admin).finally(() => admin.disconnect());
     });
@@ -115,13 +119,16 @@ export class Link {
       .on('close', () => {
         this.sockets.delete(socket);
         // kafkajs would let a request on a closed connection run into its timeout.
-        if (!up || socket.bytesWritten <= answered || this.broken) return;
-        firstSeed = Math.max(firstSeed, this.seed + 1);
-        this.close();
+        if (up && socket.bytesWritten > answered) this.abandon();
       });
   }
 
-  private lost(): WalbusError {
+  private readonly abandon = (): void => {
+    if (!this.broken) firstSeed = Math.max(firstSeed, this.seed + 1);
+    this.close();
+  };
+
+  lost(): WalbusError {
     return new WalbusError(
       `lost the connection to Kafka at ${this.brokers.join(',')}`,
       'Check that the brokers are running, and that security.protocol is theirs.',
