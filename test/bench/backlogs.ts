@@ -1,5 +1,5 @@
 // Drains the same backlog with built-in replication and with walbus, one after the other.
-import { writeFileSync } from 'node:fs';
+import { readdirSync, statSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { scratchFolder, until } from '@walbus/stack';
 import { Site } from '../support/site';
@@ -56,6 +56,12 @@ export const settle = async (provider) => {
   });
 };
 
+function topicMegabytes(kafka, { name }) {
+  const folder = join(kafka.folder, 'data', `walbus.${name}.set.default-0`);
+  const segments = readdirSync(folder).filter((file) => file.endsWith('.log'));
+  return segments.reduce((sum, file) => sum + statSync(join(folder, file)).size, 0) / 1e6;
+}
+
 /** With `ordered`, each table of each subscriber has a replica trigger. */
 export async function backlogs(kafka, { names = Object.keys(BACKLOGS), size, runs, pglogical }, ordered = false) {
   const preload = pglogical ? { shared_preload_libraries: 'pglogical', max_worker_processes: '20' } : {};
@@ -104,6 +110,7 @@ export async function backlogs(kafka, { names = Object.keys(BACKLOGS), size, run
   for (const name of names) {
     const samples = [];
     for (let run = 0; run < runs; run++) {
+      const before = topicMegabytes(kafka, provider);
       await BACKLOGS[name](provider, size);
       await provider.sql('INSERT INTO finish VALUES ($1)', [++finish]);
       await provider.sql('VACUUM');
@@ -124,6 +131,7 @@ export async function backlogs(kafka, { names = Object.keys(BACKLOGS), size, run
         'subscriber CPU': cpu[1],
         'decoder MB': used[0].peak,
         'apply MB': used[1].peak,
+        'topic MB': topicMegabytes(kafka, provider) - before,
       });
     }
     results[name] = medians(samples);
