@@ -1,9 +1,10 @@
 // Finds PostgreSQL, Java and Maven, and installs what is missing through the machine's package manager.
 import { spawnSync } from 'node:child_process';
-import { existsSync, mkdirSync, readdirSync, realpathSync } from 'node:fs';
+import { closeSync, existsSync, mkdirSync, openSync, readdirSync, realpathSync } from 'node:fs';
 import { homedir } from 'node:os';
 import { delimiter, dirname, join } from 'node:path';
 import { WalbusError } from '@walbus/errors';
+import { waitForLock } from 'fs-native-extensions';
 import { Child } from './child';
 
 export const IS_ROOT = process.getuid?.() === 0;
@@ -48,30 +49,27 @@ export async function installWithApt(...names: string[]): Promise<void> {
   await install(name, 'apt-get', ['install', '--yes', '--no-install-recommends', ...names]);
 }
 
+/** Or one process could take what another has half installed. */
+async function alone<T>(work: () => Promise<T>): Promise<T> {
+  mkdirSync(CACHE, { recursive: true });
+  const lock = openSync(join(CACHE, 'lock'), 'w');
+  await waitForLock(lock);
+  return work().finally(() => closeSync(lock));
+}
+
 async function provide({ program, folders, suits, conda, apt }: Need): Promise<string> {
   const prefix = join(CACHE, conda[0]!.replace('=', '-'));
   const find = (): string | undefined =>
     [...folders(), join(prefix, 'bin')]
       .map((folder) => join(folder, program))
       .find((path) => existsSync(path) && suits(path));
-  let path = find();
-  if (path) return path;
-
-  const client = ['micromamba', 'mamba', 'conda'].find(onPath);
-  if (client) {
-    mkdirSync(CACHE, { recursive: true });
-    await install(conda[0]!, client, [
-      'create',
-      '--yes',
-      '--prefix',
-      prefix,
-      '--override-channels',
-      '-c',
-      'conda-forge',
-      ...conda,
-    ]);
-  } else await installWithApt(apt);
-  path = find();
+  const fetch = async (): Promise<string | undefined> => {
+    const client = ['micromamba', 'mamba', 'conda'].find(onPath);
+    const create = ['create', '--yes', '--prefix', prefix, '--override-channels', '-c', 'conda-forge'];
+    await (client ? install(conda[0]!, client, [...create, ...conda]) : installWithApt(apt));
+    return find();
+  };
+  const path = await alone(async () => find() ?? fetch());
   if (!path) throw new WalbusError(`no suitable ${program} was found after installing it`, `Put ${conda[0]} on PATH.`);
   return path;
 }
