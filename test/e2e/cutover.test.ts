@@ -45,6 +45,22 @@ test('past --max-pause the provider is writable again; after a kill neither is, 
   expect(await subscriber.value('INSERT INTO t DEFAULT VALUES RETURNING id')).toBe(9);
 });
 
+test.each([
+  ['a', 'b'],
+  ['b', 'a'],
+])('the fence waits for a writer that takes table %s before %s', async (first, second) => {
+  const site = await world.site('fenced');
+  await site.sql('CREATE TABLE a (id int); CREATE TABLE b (id int)');
+  const [writer, fencer] = [await site.connect({ deadlock_timeout: '1min' }), await site.connect()];
+  await writer.run(`BEGIN; INSERT INTO public.${first} VALUES (1)`);
+  const fenced = fencer.run(`SELECT walbus.fence_tables('{public.a,public.b}')`);
+  await until('the fence', () =>
+    site.value('SELECT true FROM pg_locks WHERE relation = $1::regclass AND NOT granted', [first]),
+  );
+  await Promise.all([writer.run(`INSERT INTO public.${second} VALUES (1); COMMIT`), fenced]);
+  expect([await takesWrites(site, 'a'), await takesWrites(site, 'b')]).toEqual([false, false]);
+});
+
 test('--force refuses while the provider answers, then drains Kafka and promotes', async () => {
   const server = await world.startServer();
   const [provider, subscriber] = [await world.site('provider', { server }), await world.site('subscriber')];

@@ -30,14 +30,22 @@ BEGIN
 END $$;
 
 -- Creating each trigger waits for those who are writing the table. So once this has committed, no write is under way.
-CREATE OR REPLACE FUNCTION walbus.fence_tables(roots regclass[]) RETURNS void LANGUAGE sql AS $$
+CREATE OR REPLACE FUNCTION walbus.fence_tables(roots regclass[]) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
   INSERT INTO walbus.fence VALUES (false) ON CONFLICT DO NOTHING;
-  SELECT walbus.run_unfollowed(format(CASE WHEN t.oid IS NULL
-    THEN 'CREATE TRIGGER walbus_fence BEFORE INSERT OR UPDATE OR DELETE OR TRUNCATE ON %s EXECUTE FUNCTION walbus.refuse_write()'
-    ELSE 'ALTER TABLE %s ENABLE TRIGGER walbus_fence' END, relid))
-  FROM (SELECT unnest(roots) UNION SELECT relid FROM unnest(roots) root, pg_partition_tree(root)) tables (relid)
-  LEFT JOIN pg_trigger t ON (tgrelid, tgname) = (relid, 'walbus_fence') WHERE tgenabled IS DISTINCT FROM 'O';
-$$;
+  LOOP
+    BEGIN
+      PERFORM walbus.run_unfollowed(format(CASE WHEN t.oid IS NULL
+        THEN 'CREATE TRIGGER walbus_fence BEFORE INSERT OR UPDATE OR DELETE OR TRUNCATE ON %s EXECUTE FUNCTION walbus.refuse_write()'
+        ELSE 'ALTER TABLE %s ENABLE TRIGGER walbus_fence' END, relid))
+      FROM (SELECT unnest(roots) UNION SELECT relid FROM unnest(roots) root, pg_partition_tree(root)) tables (relid)
+      LEFT JOIN pg_trigger t ON (tgrelid, tgname) = (relid, 'walbus_fence') WHERE tgenabled IS DISTINCT FROM 'O';
+      RETURN;
+    -- A writer, such as apply, takes the tables in another order. This lets it finish.
+    EXCEPTION WHEN deadlock_detected THEN NULL;
+    END;
+  END LOOP;
+END $$;
 
 -- The triggers are disabled, not dropped: dropping would wait for readers too.
 CREATE OR REPLACE FUNCTION walbus.unfence() RETURNS void LANGUAGE plpgsql AS $$
