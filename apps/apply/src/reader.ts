@@ -35,6 +35,8 @@ const COPY_ANEW =
   'Call walbus.alter_subscription_resynchronize() to copy anew. A longer retention, or an archive_url, prevents most gaps.';
 /** While the provider's commits wait for us, marks come hundreds of times a second. */
 const IDLE_STORE_MS = 500;
+/** Until the commit, each update of a row has to pass all the versions that earlier ones left. */
+const ORDERED_TRANSACTIONS = 200;
 
 /** After a failed batch: the transactions to apply one by one, so that all before the culprit get through. */
 export interface Isolation {
@@ -168,6 +170,7 @@ export class Reader {
         const small = this.narrow(step);
         if (small && this.joinsAtOnce(step)) this.addToBatch(step);
         else await this.applySlice(step, small);
+        if (this.target.inOrder && this.batch.length >= ORDERED_TRANSACTIONS) await this.flush();
       }
     }
     if (this.alone) return;
@@ -182,11 +185,8 @@ export class Reader {
     const plain = delayMs === 0 && maxDeletedRows === null && !comparesTimes(policy) && this.skips.isEmpty;
     for (const step of steps) {
       const isolating = this.progress.lsn < (this.isolation.to ?? NO_LSN);
-      if (
-        step.kind !== 'slice' ||
-        (plain && !isolating && !step.transaction.ddl && this.gate.isOpen && !this.hold.isSet)
-      )
-        yield step;
+      const whole = plain && !isolating && this.gate.isOpen && !this.hold.isSet;
+      if (step.kind !== 'slice' || (whole && !step.transaction.ddl && !(step.run && this.target.inOrder))) yield step;
       else yield* parsed(step);
     }
   }

@@ -48,6 +48,8 @@ export const tagOrigin = (provider: string): string =>
   `SELECT walbus.enqueue('O', NULL, json_build_object('origin', ${literal(provider)}::text))`;
 
 export class Target {
+  /** Most of the latest rows took the ordered path, so the next will probably do so too. */
+  inOrder = false;
   readonly tables: Tables;
   readonly conflicts: ConflictLog;
   private readonly ordered: OrderedPath;
@@ -127,6 +129,7 @@ export class Target {
         ordered += left.length;
       }
     }
+    this.inOrder = total >= SET_BASED_FROM && ordered * 2 > total;
     this.count('ordered', ordered);
     this.count('set_based', total - ordered);
   }
