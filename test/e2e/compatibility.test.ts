@@ -24,7 +24,7 @@ test.each(readdirSync('test/samples'))('what release %s stored opens whole', asy
     const data = read(`${name}.sql`).replaceAll('PROVIDER_URL', provider.url);
     await site.sql(SAMPLE_SCHEMA);
     if (site === provider) await site.sql('ALTER TABLE t ADD n int');
-    for (const file of readdirSync(MIGRATIONS).slice(0, data.match(/^INSERT INTO walbus\.migration /gm).length))
+    for (const file of readdirSync(MIGRATIONS).slice(0, data.match(/^INSERT INTO walbus\.\w*migration /gm).length))
       await site.sql(readFileSync(join(MIGRATIONS, file), 'utf8'));
     await site.sql(
       `SET session_replication_role = replica; DELETE FROM walbus.installation; DELETE FROM walbus.report_mirror; DELETE FROM walbus.health; ${data}; RESET session_replication_role`,

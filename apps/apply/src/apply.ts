@@ -2,7 +2,7 @@
 // times a second, so every state is reached the same way after a restart as without one.
 import { Inject, Injectable } from '@nestjs/common';
 import { LaneTransport } from '@walbus/nest';
-import { LOCKS, LOCK_CLASS, requireCatalog } from '@walbus/catalog';
+import { LOCKS, LOCK_CLASS, SAFE_PATH, requireCatalog } from '@walbus/catalog';
 import { WalbusError, describe } from '@walbus/errors';
 import { type Session, connect } from '@walbus/postgres';
 import { type Attempt, Host, type Job, Jobs, type Work, pause, supervise } from '@walbus/service';
@@ -45,7 +45,7 @@ export class Apply implements Job {
     // The server ends the lease of a process that has frozen.
     const lease = await connect(settings.database, {
       name: 'walbus apply',
-      settings: { idle_session_timeout: '10s' },
+      settings: { ...SAFE_PATH, idle_session_timeout: '10s' },
       signal,
     });
     await requireCatalog(lease);

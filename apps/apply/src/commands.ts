@@ -1,5 +1,5 @@
 // What the command line does with a subscriber's subscriptions, beside a running apply.
-import { localNode } from '@walbus/catalog';
+import { SAFE_PATH, localNode } from '@walbus/catalog';
 import { WalbusError } from '@walbus/errors';
 import { LaneTransport } from '@walbus/nest';
 import { type Session, connect } from '@walbus/postgres';
@@ -21,7 +21,7 @@ interface Options {
 }
 
 async function open({ database, subscription, kafka }: Options, job: string): Promise<[Session, Context[]]> {
-  const session = await connect(database, { name: `walbus ${job}` });
+  const session = await connect(database, { name: `walbus ${job}`, settings: SAFE_PATH });
   await localNode(session);
   if (subscription) await session.run('SELECT walbus.subscription_named($1)', [subscription]);
   const chosen = (await readSubscriptions(session)).filter(({ name }) => name === (subscription ?? name));

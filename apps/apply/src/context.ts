@@ -1,6 +1,6 @@
 import { EventEmitter } from 'node:events';
 import type { LaneTransport } from '@walbus/nest';
-import { LOCKS, LOCK_CLASS, PROVIDER_SETTINGS, localNode } from '@walbus/catalog';
+import { LOCKS, LOCK_CLASS, SAFE_PATH, remoteNode } from '@walbus/catalog';
 import { WalbusError, within } from '@walbus/errors';
 import { type Session, connect } from '@walbus/postgres';
 import { type Lsn, splitList } from '@walbus/records';
@@ -71,8 +71,8 @@ export class Context {
   async toProvider(signal: AbortSignal): Promise<{ session: Session; node: string; instance: string }> {
     const { dsn, name, provider, instance: known } = this.subscription;
     try {
-      const session = await connect(dsn, { name: `walbus apply ${name}`, settings: PROVIDER_SETTINGS, signal });
-      const { node, instance } = await localNode(session);
+      const session = await connect(dsn, { name: `walbus apply ${name}`, settings: SAFE_PATH, signal });
+      const { node, instance } = await remoteNode(session);
       if (provider && (node !== provider || instance !== (known ?? instance))) {
         throw new WalbusError(
           `its connection string leads to node ${node}, which is not the installation of ${provider} that was subscribed to`,

@@ -1,7 +1,7 @@
 // Synchronous commit. PostgreSQL waits only for connections that stream, so while synchronous_standby_names names the
 // subscription, we stream an empty publication under its name, and report on it what the subscriber has made durable.
 import { randomBytes } from 'node:crypto';
-import { PROVIDER_SETTINGS } from '@walbus/catalog';
+import { SAFE_PATH } from '@walbus/catalog';
 import { explain } from '@walbus/errors';
 import { frameEnd, frameKind, readReport } from '@walbus/pgoutput';
 import { ReplicationStream, type Session, connect, literal, lost } from '@walbus/postgres';
@@ -59,7 +59,7 @@ async function reachProvider(context: Context, signal: AbortSignal): Promise<Ses
 
 async function stream(context: Context, signal: AbortSignal): Promise<void> {
   const { dsn, name, lanes } = context.subscription;
-  const session = await connect(dsn, { name, replication: true, settings: PROVIDER_SETTINGS, signal });
+  const session = await connect(dsn, { name, replication: true, settings: SAFE_PATH, signal });
   // Creating a slot would wait for the commits that wait for us. Copying one does not.
   const slot = `walbus_standby_${randomBytes(6).toString('hex')}`;
   const source = `(SELECT slot_name FROM walbus.lanes WHERE lane_name = ${literal(Object.keys(lanes)[0] ?? '')})`;

@@ -1,4 +1,5 @@
 -- Findings about a server and a role, before or after set-up. $1 and $2: whether it is to be a provider and a subscriber.
+-- $3: the tables that are in no set. $4: whether any table is in one.
 SELECT level, problem, fix FROM (
   SELECT quote_ident(current_user) AS me, current_setting('server_version_num')::int AS version, rolsuper, rolreplication,
          current_setting('max_replication_slots')::int AS slots, current_setting('max_wal_senders')::int AS senders
@@ -24,7 +25,7 @@ SELECT level, problem, fix FROM (
 ) AS checks (found, level, problem, fix)
 WHERE found
 UNION ALL
-SELECT 'error', format('table %s belongs to another role, so it cannot be published', c.oid::regclass), format('GRANT %s TO %I;', relowner::regrole, current_user)
+SELECT CASE WHEN $4 THEN 'warning' ELSE 'error' END, format('table %s belongs to another role, so it cannot be published', c.oid::regclass), format('GRANT %s TO %I;', relowner::regrole, current_user)
 FROM pg_class c WHERE $1 AND c.oid = ANY ($3) AND NOT pg_has_role(relowner, 'USAGE')
 UNION ALL
 SELECT 'warning', format('table %s has no key, so its updates and deletes cannot be replicated', c.oid::regclass),

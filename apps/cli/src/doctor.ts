@@ -1,6 +1,6 @@
 // Looks for whatever would stop replication, and changes nothing.
 import { Bus, type TopicOptions, planTopics, topicFaults } from '@walbus/bus';
-import { localNode } from '@walbus/catalog';
+import { SAFE_PATH, localNode } from '@walbus/catalog';
 import { explain, sqlState } from '@walbus/errors';
 import { type Session, identifier, withSession } from '@walbus/postgres';
 import { printable } from './columns';
@@ -34,6 +34,7 @@ const SET_CHECKS = `
   FROM pg_class c WHERE relreplident <> 'f' AND c.oid IN (
     SELECT set_reloid FROM walbus.replication_set_table JOIN walbus.replication_set USING (set_id) WHERE replicate_update OR replicate_delete)
     AND walbus.key_of(c.oid) = '{}'
+  UNION ALL SELECT 'error', problem, remedy FROM walbus.unstreamed_tables
   UNION ALL SELECT 'error', format('lane %s has stopped', lane_name), last_error FROM walbus.lanes WHERE last_error IS NOT NULL
   UNION ALL SELECT 'error', format('subscription %s is down', subscription_name), last_error FROM walbus.show_subscription_status() WHERE status = 'down'`;
 
@@ -65,6 +66,7 @@ async function examine(session: Session, options: Options, findings: Finding[]):
       provides,
       subscribes,
       tables.filter((id) => !placed.includes(id)),
+      placed.length > 0,
     ])),
   );
   if (local) findings.push(...(await session.rows<Finding>(SET_CHECKS, [provides, tables])));
@@ -116,7 +118,7 @@ async function examine(session: Session, options: Options, findings: Finding[]):
 
 export async function doctor(options: Options): Promise<void> {
   const findings: Finding[] = [];
-  await withSession(options.database, { name: 'walbus doctor', settings: { search_path: '' } }, (session) =>
+  await withSession(options.database, { name: 'walbus doctor', settings: SAFE_PATH }, (session) =>
     examine(session, options, findings),
   ).catch((error) => findings.push(failed(error)));
   const errors = findings.filter(({ level }) => level === 'error').length;

@@ -1,4 +1,4 @@
-import { install, installScript } from '@walbus/catalog';
+import { SAFE_PATH, install, installScript } from '@walbus/catalog';
 import { withSession } from '@walbus/postgres';
 import { RELEASE } from './release';
 
@@ -14,15 +14,15 @@ export async function init({
   printSql?: boolean;
 }): Promise<void> {
   if (printSql) return console.log(installScript(RELEASE, node));
-  const { from, to } = await withSession(database, { name: 'walbus init' }, (session) =>
+  const { from, to, upToDate } = await withSession(database, { name: 'walbus init', settings: SAFE_PATH }, (session) =>
     install(session, RELEASE, node),
   );
   const done =
     from === 0
       ? 'Installed schema walbus'
-      : from === to
+      : upToDate
         ? 'Schema walbus is up to date'
-        : `Upgraded schema walbus from version ${from}`;
+        : `Upgraded ${from === to ? 'the functions of schema walbus' : `schema walbus from version ${from}`}`;
   console.log(
     json
       ? JSON.stringify({ from, to, node: node ?? null })

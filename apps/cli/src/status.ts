@@ -1,4 +1,4 @@
-import { localNode } from '@walbus/catalog';
+import { SAFE_PATH, localNode } from '@walbus/catalog';
 import { type Session, withSession } from '@walbus/postgres';
 import { Observer, type Thresholds, assess } from '@walbus/status';
 import { columns, printable } from './columns';
@@ -59,6 +59,9 @@ async function readStatus(session: Session) {
   return {
     node: (await localNode(session)).node,
     lanes: await session.rows<Lane>(LANES),
+    unstreamed: (await session.value<string[]>(
+      `SELECT ARRAY(SELECT problem || '. ' || remedy FROM walbus.unstreamed_tables)`,
+    ))!,
     subscribers: await session.rows<Subscriber>(SUBSCRIBERS),
     subscriptions: await session.rows<Subscription>(SUBSCRIPTIONS),
   };
@@ -128,13 +131,15 @@ async function kafkaStatus({
 }
 
 async function nodeStatus(database: string, json?: boolean): Promise<void> {
-  const found = await withSession(database, { name: 'walbus status' }, readStatus);
+  const found = await withSession(database, { name: 'walbus status', settings: SAFE_PATH }, readStatus);
   const { node, subscribers, subscriptions } = found;
-  if ([...found.lanes, ...subscriptions].some((each) => each.status === 'down')) process.exitCode = 1;
+  if ([...found.lanes, ...subscriptions].some((each) => each.status === 'down') || found.unstreamed.length > 0)
+    process.exitCode = 1;
   if (json) return console.log(JSON.stringify(found));
 
   const lanes = found.lanes.filter((lane) => lane.status !== 'idle');
   const errors = [
+    ...found.unstreamed,
     ...lanes.map((each) => each.last_error && `Lane ${each.lane}: ${each.last_error}`),
     ...subscribers.map((each) => each.last_error && `Subscriber ${each.node}: ${each.last_error}`),
     ...subscriptions.map((each) => each.last_error && `Subscription ${each.subscription}: ${each.last_error}`),

@@ -1,6 +1,6 @@
 // What to ask of whoever runs Kafka.
 import { Bus, type TopicOptions, type TopicPlan, ensureTopics, planTopics } from '@walbus/bus';
-import { localNode } from '@walbus/catalog';
+import { SAFE_PATH, localNode } from '@walbus/catalog';
 import { withSession } from '@walbus/postgres';
 import { statusTopic, topicPrefix } from '@walbus/records';
 
@@ -99,7 +99,7 @@ export async function topics(options: Options): Promise<void> {
   const { database, kafka, print, strimzi, json, createTopics = true } = options;
   const { node, sets } = options.node
     ? { node: options.node, sets: options.set }
-    : await withSession(database!, { name: 'walbus topics' }, async (session) => ({
+    : await withSession(database!, { name: 'walbus topics', settings: SAFE_PATH }, async (session) => ({
         node: (await localNode(session)).node,
         sets: (await session.value<string[]>(
           'SELECT ARRAY(SELECT set_name::text FROM walbus.replication_set ORDER BY 1)',

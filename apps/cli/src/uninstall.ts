@@ -1,16 +1,17 @@
-import { requireCatalog } from '@walbus/catalog';
+import { SAFE_PATH, requireCatalog } from '@walbus/catalog';
 import { WalbusError } from '@walbus/errors';
 import { identifier, withSession } from '@walbus/postgres';
 
 /** Views, defaults, policies and the like that use something of ours, other than our own triggers and publications. */
 const DEPENDENTS = `
-  SELECT string_agg(DISTINCT user_of, ', ')
-  FROM pg_depend, pg_identify_object(refclassid, refobjid, 0) used, pg_describe_object(classid, objid, 0) user_of
-  WHERE deptype = 'n' AND refobjid >= 16384 AND used.schema = 'walbus'
-    AND user_of !~ '(table|view|function|sequence) walbus\\.|^(event )?trigger walbus_'`;
+  SELECT string_agg(DISTINCT pg_describe_object(classid, objid, 0), ', ')
+  FROM pg_depend, pg_identify_object(refclassid, refobjid, 0) used, pg_identify_object_as_address(classid, objid, 0) dependent
+  WHERE deptype = 'n' AND refobjid >= 16384 AND used.schema = 'walbus' AND dependent.object_names[1] <> 'walbus'
+    AND NOT (dependent.type LIKE '%trigger' AND starts_with(dependent.object_names[cardinality(dependent.object_names)], 'walbus_'))
+    AND NOT (dependent.type = 'type' AND starts_with(dependent.object_names[1], 'walbus.'))`;
 
 export function uninstall({ database }: { database: string }): Promise<void> {
-  return withSession(database, { name: 'walbus uninstall', settings: { search_path: '' } }, async (session) => {
+  return withSession(database, { name: 'walbus uninstall', settings: SAFE_PATH }, async (session) => {
     if (await session.value(`SELECT to_regnamespace('walbus') IS NULL`))
       return console.log('Schema walbus is not installed.');
     await requireCatalog(session);

@@ -1,5 +1,5 @@
 import { setTimeout as sleep } from 'node:timers/promises';
-import { localNode } from '@walbus/catalog';
+import { SAFE_PATH, localNode } from '@walbus/catalog';
 import { WalbusError } from '@walbus/errors';
 import { type Session, withSession } from '@walbus/postgres';
 
@@ -58,7 +58,7 @@ async function obstacle(
 
 export function wait(options: Options): Promise<void> {
   const deadline = Date.now() + options.timeout;
-  return withSession(options.database, { name: 'walbus wait' }, async (session) => {
+  return withSession(options.database, { name: 'walbus wait', settings: SAFE_PATH }, async (session) => {
     await localNode(session);
     for (let cause; (cause = await obstacle(session, options)); await sleep(100)) {
       if (Date.now() < deadline) continue;

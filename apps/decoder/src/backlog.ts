@@ -1,7 +1,7 @@
 // A long backlog is read in bulk, from temporary copies of the slot, which the leader holds meanwhile. The provider
 // gathers each piece before it sends any of it. So a short piece goes first, to be published while it gathers the rest.
 import { randomBytes } from 'node:crypto';
-import { PROVIDER_SETTINGS } from '@walbus/catalog';
+import { SAFE_PATH } from '@walbus/catalog';
 import { explain } from '@walbus/errors';
 import { ReplicationStream, type Session, connect } from '@walbus/postgres';
 import { type Lsn, formatLsn, minLsn, parseLsn } from '@walbus/records';
@@ -34,7 +34,7 @@ export async function peekBacklog(
   if (end - from < LEAST_BACKLOG_BYTES || place!.reread >= MOST_BYTES) return [];
 
   const plugin = pluginOptions(await readState(session, lane));
-  const options = { name: 'walbus decoder', settings: { ...PROVIDER_SETTINGS, work_mem: '64MB' }, signal };
+  const options = { name: 'walbus decoder', settings: { ...SAFE_PATH, work_mem: '64MB' }, signal };
   async function pieceOf(start: Lsn | undefined, upTo: Lsn): Promise<Piece> {
     const own = await connect(settings.database, options);
     const copy = `walbus_backlog_${randomBytes(6).toString('hex')}`;

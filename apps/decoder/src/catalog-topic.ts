@@ -1,6 +1,6 @@
 // Appends each catalog version to the catalog topic. Replicas may race: the loser's records fail the fence.
 import { Appender, Bus, ensureTopics, planTopics } from '@walbus/bus';
-import type { LocalNode } from '@walbus/catalog';
+import { type LocalNode, SAFE_PATH } from '@walbus/catalog';
 import { WalbusError } from '@walbus/errors';
 import { connect } from '@walbus/postgres';
 import {
@@ -39,7 +39,7 @@ export async function publishCatalog(
 ): Promise<void> {
   const topic = catalogTopic(node);
   const bus = new Bus(settings.kafka, signal);
-  const session = await connect(settings.database, { name: 'walbus decoder', signal });
+  const session = await connect(settings.database, { name: 'walbus decoder', settings: SAFE_PATH, signal });
   await ensureTopics(bus, [planTopics(node, [], settings).catalog], settings);
 
   let published = 0;

@@ -1,5 +1,5 @@
 // What keeps the provider's catalog current. Every replica does it: each step is one statement, and safe to repeat.
-import { type LocalNode, PROVIDER_SETTINGS } from '@walbus/catalog';
+import { type LocalNode, SAFE_PATH } from '@walbus/catalog';
 import { sqlState } from '@walbus/errors';
 import { connect } from '@walbus/postgres';
 import { type Attempt, pause } from '@walbus/service';
@@ -16,7 +16,7 @@ export async function doChores(
   // The user's own statements come first: a chore that would wait for them is done the next time.
   const session = await connect(settings.database, {
     name: 'walbus decoder',
-    settings: { ...PROVIDER_SETTINGS, lock_timeout: '200ms' },
+    settings: { ...SAFE_PATH, lock_timeout: '200ms' },
     signal,
   });
   const attempt = (text: string, values: unknown[] = []): Promise<boolean> =>
@@ -29,6 +29,7 @@ export async function doChores(
     await attempt('SELECT walbus.retire_lanes(), walbus.drop_stale_slots()');
     await attempt('SELECT walbus.advance_sequences()');
     await attempt('SELECT walbus.adopt_partitions()');
+    await attempt('SELECT walbus.restore_publications()');
     const altered = [...alteredTables];
     alteredTables.clear();
     const done = await attempt(

@@ -1,6 +1,6 @@
 // Competes for every lane of one provider, and does the provider's chores.
 import { Inject, Injectable } from '@nestjs/common';
-import { PROVIDER_SETTINGS, localNode } from '@walbus/catalog';
+import { SAFE_PATH, localNode } from '@walbus/catalog';
 import { WalbusError, describe } from '@walbus/errors';
 import { type Session, connect, withSession } from '@walbus/postgres';
 import { type Attempt, Host, type Job, Jobs, type Work, pause, supervise } from '@walbus/service';
@@ -40,7 +40,7 @@ export class Decoder implements Job {
     await this.keep('provider', signal, async (attempt) => {
       const session = await connect(this.settings.database, {
         name: 'walbus decoder',
-        settings: PROVIDER_SETTINGS,
+        settings: SAFE_PATH,
         ...attempt,
       });
       await checkWalLevel(session);
@@ -92,7 +92,7 @@ export class Decoder implements Job {
 
   private async record({ lane }: Lane, error: WalbusError | undefined, signal: AbortSignal): Promise<void> {
     if (!error) return;
-    await withSession(this.settings.database, { name: 'walbus decoder', signal }, (session) =>
+    await withSession(this.settings.database, { name: 'walbus decoder', settings: SAFE_PATH, signal }, (session) =>
       session.run(
         `INSERT INTO walbus.lane_problem VALUES ($1, $2, clock_timestamp())
          ON CONFLICT (lane_name) DO UPDATE SET message = excluded.message, reported_at = excluded.reported_at`,

@@ -1,6 +1,6 @@
 // Leads one lane. The slot is confirmed only up to a mark that every topic has acknowledged and the provider has
 // stored as the checkpoint, so whatever is lost here can be decoded again.
-import { PROVIDER_SETTINGS } from '@walbus/catalog';
+import { SAFE_PATH } from '@walbus/catalog';
 import { crashPoint } from '@walbus/errors';
 import { type ReplicationStream, type Session, connect } from '@walbus/postgres';
 import { Catalog, type CatalogEntry, type Checkpoint, LaneWriter, type Lsn, NO_LSN, formatLsn } from '@walbus/records';
@@ -30,7 +30,7 @@ export async function leadLane(context: Context, lane: Lane, attempt: Attempt): 
 /** Returns once it has published a backlog, since the slot's own stream has then to begin anew. */
 async function lead(context: Context, lane: Lane, attempt: Attempt): Promise<void> {
   const { settings, metrics, log } = context;
-  const options = { name: 'walbus decoder', settings: PROVIDER_SETTINGS, signal: attempt.signal };
+  const options = { name: 'walbus decoder', settings: SAFE_PATH, signal: attempt.signal };
   const session = await connect(settings.database, options);
   metrics.leader.set({ lane: lane.lane }, 0);
   const stream = await takeSlot(context, lane, session, attempt);

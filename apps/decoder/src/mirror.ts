@@ -1,7 +1,7 @@
 // Copies what subscribers report into the provider, where wait_slot_confirm_lsn and people can see it,
 // and adds the decoder's own report.
 import { Bus, type DecoderReport, readReport, sendDecoderReport, ensureTopics, planTopics } from '@walbus/bus';
-import type { LocalNode } from '@walbus/catalog';
+import { type LocalNode, SAFE_PATH } from '@walbus/catalog';
 import { connect } from '@walbus/postgres';
 import { FIRST_OFFSET, statusTopic } from '@walbus/records';
 import { type Attempt, pause } from '@walbus/service';
@@ -32,7 +32,7 @@ export async function mirrorReports(context: Context, { node }: LocalNode, { sig
   const bus = new Bus(settings.kafka, signal);
   const session = await connect(settings.database, {
     name: 'walbus decoder',
-    settings: { synchronous_commit: 'off' },
+    settings: { ...SAFE_PATH, synchronous_commit: 'off' },
     signal,
   });
   await ensureTopics(bus, [planTopics(node, [], settings).status], settings);

@@ -26,6 +26,7 @@ import type { Committed } from './assembler';
 import type { RowOp } from './encoder';
 import type { Held, Segment } from './held';
 import type { LaneTopics } from './lane-topics';
+import { PartitionSightings } from './partition-sightings';
 import type { Route, Routes, Table } from './routes';
 import { NEW_PASSES, OLD_PASSES } from './row-filter';
 import type { Signal, Signals } from './signals';
@@ -51,6 +52,8 @@ export class Publisher {
   heartbeat: 'seen' | 'urgent' | undefined;
   counts = { transactions: 0, changes: 0 };
   private readonly message = new RowMessage();
+  private readonly sightings = new PartitionSightings();
+  private xid = 0;
   private n = 0;
   private done = false;
   private changesBefore = 0;
@@ -78,7 +81,7 @@ export class Publisher {
     if (!only) return this.publishAny(committed, signal);
     this.begin(committed, ORDINARY);
     const at = this.publishReady(only, only.start);
-    if (at < only.end) return this.publishRest([{ ...only, start: at }], signal);
+    if (at < only.end || !this.sightings.isEmpty) return this.publishRest([{ ...only, start: at }], signal);
     this.end();
     return undefined;
   }
@@ -99,6 +102,7 @@ export class Publisher {
     const { writer, routes } = this;
     // A slot can be behind its checkpoint. Such a transaction is done with, but for the tables that it describes.
     const done = (this.done = lsn <= writer.lsn);
+    this.xid = held.xid;
     this.n = 0;
     this.by = undefined;
     this.streamed = held.streamed;
@@ -132,6 +136,7 @@ export class Publisher {
       await this.topics.keepPace();
       signal.throwIfAborted();
     }
+    if (!this.sightings.isEmpty) await this.sightings.report(this.routes.session, this.xid);
     this.end();
   }
 
@@ -172,9 +177,11 @@ export class Publisher {
         const relation = readRelation(block, frame, streamed);
         routes.describe(relation);
         signals.describe(relation);
+        if (!this.done) this.sightings.relation(relation.id);
       } else {
         const id = relationIdOf(block, frame, streamed);
         const table = routes.known(id);
+        this.sightings.row(id);
         if (!table && signals.ids.includes(id)) this.signal(signals.read(id, block, frame, streamed));
         else if (this.silent) continue;
         else if (!table || next - frame > SURELY_FITS || !this.publishPlain(table, kind, block, frame)) return frame;
@@ -290,6 +297,7 @@ export class Publisher {
 
   private truncate(block: Buffer, frame: number): void {
     const { ids, restartIdentity } = readTruncate(block, frame, this.streamed);
+    this.sightings.truncate();
     for (const id of ids) {
       const { schema, table } = this.routes.relation(id);
       this.write(this.truncating(id), {

@@ -1,6 +1,6 @@
 // Holding a lane's slot is leadership. A slot that is gone or has moved is never replaced silently: the changes that
 // it held are lost, and someone must decide what that means.
-import { PROVIDER_SETTINGS } from '@walbus/catalog';
+import { SAFE_PATH } from '@walbus/catalog';
 import { WalbusError, sqlState, within } from '@walbus/errors';
 import { ReplicationStream, type Session, connect, identifiers } from '@walbus/postgres';
 import { type Checkpoint, RESET_LANE, formatLsn, parseLsn, restoredProvider } from '@walbus/records';
@@ -97,12 +97,12 @@ export async function takeSlot(
     const options = {
       name: 'walbus decoder',
       replication: true,
-      settings: { ...PROVIDER_SETTINGS, wal_sender_timeout: '10s' },
+      settings: { ...SAFE_PATH, wal_sender_timeout: '10s' },
       signal,
     };
     const replication = await connect(settings.database, options);
     try {
-      if (!state.slot) await session.run('SELECT walbus.create_slot($1)', [lane.slot]);
+      if (!state.slot) await session.run('SELECT walbus.create_missing_slot($1)', [lane.slot]);
       await skipPublished(session, lane, state);
       return await ReplicationStream.start(replication, lane.slot, pluginOptions(state));
     } catch (error) {
@@ -118,13 +118,9 @@ export async function readCheckpoint(session: Session, lane: Lane): Promise<Chec
   const position = parseLsn((await readState(session, lane)).slot!.confirmed_flush_lsn!);
   const { checkpoint } = await readState(session, lane);
   if (!checkpoint) {
-    const catalog = Number(await session.value('SELECT catalog_version FROM walbus.installation'));
+    const begin = 'SELECT walbus.begin_lane($1, $2, $3)';
+    const catalog = Number(await session.value(begin, [lane.lane, lane.epoch, formatLsn(position)]));
     const first = { lsn: position, catalog, topics: {} };
-    await session.run('UPDATE walbus.lane SET began_at = $3 WHERE (lane_name, epoch) = ($1, $2)', [
-      lane.lane,
-      lane.epoch,
-      formatLsn(position),
-    ]);
     await storeCheckpoint(session, lane, first);
     return first;
   }

@@ -13,8 +13,9 @@ import {
   formatLsn,
   microsecondTime,
 } from '@walbus/records';
-import { type LocalNode, PROVIDER_SETTINGS, localNode } from './node';
+import { type LocalNode, SAFE_PATH, localNode } from './node';
 import { type Snapshot, type SourceTable, openTable, tablesAt, takeSnapshot } from './snapshot';
+import { checkStreamed } from './unstreamed';
 
 export interface Dump extends LocalNode {
   lane: string;
@@ -49,7 +50,7 @@ async function* rowsOf({ session }: Snapshot, table: SourceTable, types: number[
 
 /** The signal ends its sessions. */
 export async function dumpSets(database: string, sets: string[], signal: AbortSignal): Promise<Dump> {
-  const provider = await connect(database, { name: 'walbus snapshot', settings: PROVIDER_SETTINGS, signal });
+  const provider = await connect(database, { name: 'walbus snapshot', settings: SAFE_PATH, signal });
   const { node, instance } = await localNode(provider);
   // Read before the snapshot is taken, so that the topics have all that it lacks.
   const places = await provider.rows<{
@@ -71,6 +72,7 @@ export async function dumpSets(database: string, sets: string[], signal: AbortSi
       'Start the decoder first.',
     );
 
+  await checkStreamed(provider, sets);
   const taken = await takeSnapshot(database, signal);
   const tables = await tablesAt(taken, sets);
 

@@ -2,3 +2,4 @@ export * from './install';
 export * from './node';
 export * from './snapshot';
 export * from './dump';
+export * from './unstreamed';

@@ -1,18 +1,23 @@
 import type { Session } from '@walbus/postgres';
-import { requireCatalog } from './install';
+import { requireAnyCatalog, requireCatalog } from './install';
 
 export interface LocalNode {
   node: string;
   instance: string;
 }
 
-/** Names in values, filters and type names then come qualified. */
-export const PROVIDER_SETTINGS = { search_path: '' };
+/** No role's objects can then stand in for PostgreSQL's, and names in values, filters and types come qualified. */
+export const SAFE_PATH = { search_path: 'pg_catalog, pg_temp' };
 
-export async function localNode(session: Session): Promise<LocalNode> {
-  await requireCatalog(session);
+async function nodeOf(session: Session): Promise<LocalNode> {
   const [found] = await session.rows<LocalNode>(
     'SELECT (walbus.this_node()).node_name AS node, instance FROM walbus.installation',
   );
   return found!;
 }
+
+export const localNode = (session: Session): Promise<LocalNode> => requireCatalog(session).then(() => nodeOf(session));
+
+/** A provider as its subscriber sees it. Only what the first release installed is sure to be there. */
+export const remoteNode = (session: Session): Promise<LocalNode> =>
+  requireAnyCatalog(session).then(() => nodeOf(session));

@@ -2,7 +2,7 @@ import { randomBytes } from 'node:crypto';
 import { WalbusError, sqlState, within } from '@walbus/errors';
 import { type Session, connect, literal, only, qualified } from '@walbus/postgres';
 import { type Lsn, type TableName, parseLsn } from '@walbus/records';
-import { PROVIDER_SETTINGS } from './node';
+import { SAFE_PATH } from './node';
 
 /** The provider as of one LSN: it holds exactly the transactions that commit up to there. */
 export interface Snapshot {
@@ -14,7 +14,7 @@ export interface Snapshot {
 }
 
 export async function joinSnapshot(dsn: string, name: string, signal: AbortSignal): Promise<Session> {
-  const session = await connect(dsn, { name: 'walbus copy', settings: PROVIDER_SETTINGS, signal });
+  const session = await connect(dsn, { name: 'walbus copy', settings: SAFE_PATH, signal });
   await session.run(`BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET TRANSACTION SNAPSHOT ${literal(name)}`);
   return session;
 }

@@ -56,7 +56,7 @@ export class LaneWriter {
   }
 
   /** Takes over a set's topic. Nothing more may be written before its `start` has been acknowledged. */
-  open(set: string, sink: Sink, tail: Pick<TopicTail, 'prev' | 'marked'>): void {
+  open(set: string, sink: Sink, tail: Pick<TopicTail, 'prev' | 'marked' | 'markedAt'>): void {
     const topic = new TopicWriter(set, sink, tail, this.recordBytes, (out, writer, ended) =>
       this.header(out, writer, ended),
     );
@@ -107,7 +107,11 @@ export class LaneWriter {
 
   /** Only between transactions. The result may be stored once every sink has acknowledged the mark. */
   mark(catalog: number, watermarks: Watermarks): Checkpoint {
-    const positions = this.topics.map(({ set, offset, prev }): [string, TopicPosition] => [set, { offset, prev }]);
+    // Until a replay has passed an earlier writer's mark, the next writer must find that mark too.
+    const positions = this.topics.map(({ set, offset, prev, marked, markedAt }): [string, TopicPosition] => [
+      set,
+      markedAt && this.lsn < marked ? markedAt : { offset, prev },
+    ]);
     for (const topic of this.topics) topic.sendRecord(this.markFields(catalog, watermarks));
     this.markOwed = false;
     return { lsn: this.lsn, catalog, topics: Object.fromEntries(positions) };

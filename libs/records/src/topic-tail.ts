@@ -1,5 +1,5 @@
 import { WalbusError } from '@walbus/errors';
-import { type Lsn, NO_LSN, maxLsn, parseLsn } from './lsn';
+import { type Lsn, NO_LSN, parseLsn } from './lsn';
 import type { TopicPosition } from './position';
 import { type Message, copiedTopic, readLaneRecord } from './record';
 import { topicPrefix } from './topics';
@@ -24,6 +24,8 @@ export class TopicTail {
   prev: string | null;
   /** The topic is known to have no transaction after `prev` up to here. */
   marked: Lsn = NO_LSN;
+  /** Where that mark stands, if it was read here. */
+  markedAt: TopicPosition | undefined;
   private fenced = 0;
   private valid = 0;
 
@@ -46,7 +48,8 @@ export class TopicTail {
       throw restoredProvider(`topic ${this.topic} is in epoch ${record.epoch}, the lane in ${epoch}`);
     if (record.epoch < epoch) return;
     this.prev = record.kind === 'transaction' && record.last ? record.lsn : record.prev;
-    if (record.kind === 'mark') this.marked = maxLsn(this.marked, parseLsn(record.lsn));
+    if (record.kind === 'mark' && parseLsn(record.lsn) >= this.marked)
+      [this.marked, this.markedAt] = [parseLsn(record.lsn), { offset: record.seq, prev: record.prev }];
   }
 
   /** A writer sends more than its `start` only after that has landed well. */

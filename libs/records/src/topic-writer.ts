@@ -29,6 +29,7 @@ export class TopicWriter {
   /** How far the topic reached when this writer came. A replay must meet `held`, and add nothing up to `marked`. */
   readonly held: Lsn;
   readonly marked: Lsn;
+  readonly markedAt: TopicTail['markedAt'];
   /** Whether this writer has sent a whole transaction. */
   sent = false;
   private readonly draft = new JsonBytes();
@@ -39,7 +40,7 @@ export class TopicWriter {
   constructor(
     readonly set: string,
     private readonly sink: Sink,
-    tail: Pick<TopicTail, 'prev' | 'marked'>,
+    tail: Pick<TopicTail, 'prev' | 'marked' | 'markedAt'>,
     /** How many bytes of changes a record may have. */
     private readonly room: number,
     /** Writes the transaction's fields, given whether it has ended. */
@@ -49,6 +50,7 @@ export class TopicWriter {
     this.prev = tail.prev;
     this.held = this.last = tail.prev === null ? NO_LSN : parseLsn(tail.prev);
     this.marked = tail.marked;
+    this.markedAt = tail.markedAt;
   }
 
   get touched(): boolean {

@@ -14,7 +14,7 @@ WITH RECURSIVE needed (classid, objid, whole) AS (
       AND d.classid <> 'pg_publication_rel'::regclass
       AND NOT EXISTS (SELECT FROM pg_constraint c WHERE d.classid = 'pg_constraint'::regclass AND c.oid = d.objid AND contype = 'f')
       AND NOT EXISTS (SELECT FROM pg_trigger t WHERE d.classid = 'pg_trigger'::regclass AND t.oid = d.objid
-                        AND (tgisinternal AND tgconstrrelid <> 0 OR tgname IN ('walbus_truncate', 'walbus_fence')))
+                        AND (tgisinternal AND tgconstrrelid <> 0 OR tgname IN ('walbus_truncate', 'walbus_fence', 'walbus_row_filter')))
   ) next
 )
 SELECT DISTINCT classid, objid, type, object_names AS names, object_args AS arguments

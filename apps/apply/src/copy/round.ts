@@ -1,6 +1,13 @@
 // Copies every table that waits for it, from one snapshot. The first round also gives the subscription its positions.
 import { isDeepStrictEqual } from 'node:util';
-import { type Snapshot, type SourceTable, subscribedTables, tablesAt, takeSnapshot } from '@walbus/catalog';
+import {
+  type Snapshot,
+  type SourceTable,
+  subscribedTables,
+  tablesAt,
+  takeSnapshot,
+  unstreamedTables,
+} from '@walbus/catalog';
 import { WalbusError, explain } from '@walbus/errors';
 import type { Session } from '@walbus/postgres';
 import { type Lsn, type Position, type TableName, formatLsn, parseLsn, tableKey, tableLabel } from '@walbus/records';
@@ -36,7 +43,7 @@ export async function copyRound(context: Context, session: Session, first: boole
   const listed = await subscribedTables(provider, sets);
   const sequencesOnly = await session.transaction(() => queueRequested(context, session, listed));
   await dropUnpublished(context, session, provider, listed);
-  const { ready, failure } = await screen(context, session, listed);
+  const { ready, failure } = await screen(context, session, provider, listed);
   if (ready.length > 0 || sequencesOnly) {
     await session.transaction(() => claim(id, session, ready, null));
     context.restartReaders();
@@ -68,7 +75,7 @@ export async function copyRound(context: Context, session: Session, first: boole
   }
   const now = parseLsn((await provider.value<string>('SELECT pg_current_wal_insert_lsn()'))!);
   await awaitReaders(context, session, provider, Object.keys(context.subscription.lanes), now, attempt);
-  const still = (await screen(context, session, listed)).failure;
+  const still = (await screen(context, session, provider, listed)).failure;
   if (still && isDeepStrictEqual(listed, await subscribedTables(provider, sets))) throw still;
 }
 
@@ -103,7 +110,7 @@ async function firstRound(
     if (dump) await createStructure(id, writer, dump, withData);
     if (!snapshot || !withData) return { ready: [], failure: undefined };
     await queueRequested(context, writer, listed);
-    const screened = await screen(context, writer, listed);
+    const screened = await screen(context, writer, provider, listed);
     await claim(id, writer, screened.ready, snapshot.lsn);
     await copySequences(context, writer, provider);
     return screened;
@@ -166,19 +173,22 @@ async function dropUnpublished(
   }
 }
 
-/** A table that the subscriber cannot take holds up no other. */
+/** A table that the subscriber cannot take, or the provider cannot stream, holds up no other. */
 async function screen(
   { subscription }: Context,
   session: Session,
+  provider: Session,
   listed: SourceTable[],
 ): Promise<{ ready: SourceTable[]; failure?: WalbusError }> {
   const waiting = new Set((await waitingTables(session, subscription.id)).map(tableKey));
   const wanted = listed.filter((table) => waiting.has(tableKey(table)));
   const tables = new Tables(session, subscription);
   await tables.refresh(wanted);
+  const unstreamed = await unstreamedTables(provider, subscription.sets);
   let failure: WalbusError | undefined;
   const ready = wanted.filter((table) => {
     try {
+      if (unstreamed.has(table.id)) throw unstreamed.get(table.id)!;
       const created = subscription.structure && !tables.find(table) && !tables.isMapped(table);
       return created || tables.transformOf(table) || tables.get(table).writable(table.columns);
     } catch (error) {

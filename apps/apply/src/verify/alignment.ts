@@ -1,5 +1,5 @@
 // Brings a lane of the subscriber to exactly where a snapshot of the provider is, and keeps it there for a moment.
-import { LOCKS, LOCK_CLASS, type Snapshot, takeSnapshot } from '@walbus/catalog';
+import { LOCKS, LOCK_CLASS, SAFE_PATH, type Snapshot, takeSnapshot } from '@walbus/catalog';
 import { WalbusError } from '@walbus/errors';
 import { type Session, connect } from '@walbus/postgres';
 import { formatLsn } from '@walbus/records';
@@ -24,7 +24,11 @@ export async function aligned<T>(
   const scope = childOf(signal);
   try {
     // The hold ends with this session, also if we freeze.
-    const options = { name: 'walbus verify', settings: { idle_session_timeout: '30s' }, signal: scope.signal };
+    const options = {
+      name: 'walbus verify',
+      settings: { ...SAFE_PATH, idle_session_timeout: '30s' },
+      signal: scope.signal,
+    };
     const holder = await connect(context.shared.settings.database, options);
     await holder.run(`SELECT pg_advisory_lock(${LOCK_CLASS}, ${LOCKS.hold})`);
     const snapshot = await heldSnapshot(context, lane, holder, signal);

@@ -1,5 +1,5 @@
 // Compares a lane's tables with the provider's as of one transaction, while both go on, and mends what differs.
-import { type Snapshot, type SourceTable, briefly, openTable, tablesAt } from '@walbus/catalog';
+import { SAFE_PATH, type Snapshot, type SourceTable, briefly, openTable, tablesAt } from '@walbus/catalog';
 import { WalbusError, describe, explain } from '@walbus/errors';
 import { type Session, connect } from '@walbus/postgres';
 import { formatLsn, tableKey, tableLabel } from '@walbus/records';
@@ -69,7 +69,7 @@ async function* compareTables(context: Context, lane: string, options: VerifyOpt
   const { subscription, shared } = context;
   const scope = new AbortController();
   const open = (): Promise<Session> =>
-    connect(shared.settings.database, { name: 'walbus verify', settings: { search_path: '' }, signal: scope.signal });
+    connect(shared.settings.database, { name: 'walbus verify', settings: SAFE_PATH, signal: scope.signal });
   try {
     const [keeper, subscriber] = [await open(), await open()];
     const [snapshot, ours] = await aligned(context, lane, scope.signal, async (taken) => {

@@ -1,7 +1,7 @@
 // Promotes a subscriber whose provider is gone, with all that had reached Kafka.
 import { setTimeout as sleep } from 'node:timers/promises';
 import { Bus } from '@walbus/bus';
-import { localNode } from '@walbus/catalog';
+import { SAFE_PATH, remoteNode } from '@walbus/catalog';
 import { WalbusError, sqlState } from '@walbus/errors';
 import { withSession } from '@walbus/postgres';
 import { Merger, type Position, splitList } from '@walbus/records';
@@ -55,9 +55,9 @@ export async function forcePromotion(to: Node, { from, kafka, pgbouncer, dryRun 
 async function checkGone(dsn: string, { instance, provider }: Link): Promise<void> {
   const writable = await withSession(
     dsn,
-    { name: 'walbus cutover' },
+    { name: 'walbus cutover', settings: SAFE_PATH },
     async (session) =>
-      (await localNode(session)).instance === instance &&
+      (await remoteNode(session)).instance === instance &&
       session.value('SELECT NOT EXISTS (SELECT FROM walbus.fence WHERE whole)'),
   ).catch(() => false);
   if (writable)

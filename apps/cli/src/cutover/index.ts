@@ -1,7 +1,8 @@
 // Moves writing from a provider to its subscriber. The subscriber is fenced first and opened last, in the transaction
 // that ends its subscription, and the provider is opened again only if that surely has not committed. So at no moment
 // are both writable, and a second run can tell from the two databases what is left to do.
-import { WalbusError, explain, within } from '@walbus/errors';
+import { checkStreamed } from '@walbus/catalog';
+import { WalbusError, explain, sqlState, within } from '@walbus/errors';
 import { printable } from '../columns';
 import { forcePromotion } from './force';
 import { leftBehind } from './left-behind';
@@ -10,6 +11,7 @@ import { Pooler } from './pooler';
 import { prepareWayBack, subscribeBack } from './way-back';
 
 const CATCH_UP_MS = 60_000;
+const TIMED_OUT = '57014';
 
 interface Options {
   from?: string;
@@ -46,6 +48,7 @@ async function handOver(from: Node, to: Node, options: Options): Promise<Outcome
   const pooler = options.pgbouncer ? await Pooler.open(options.pgbouncer, [from, to]) : undefined;
   const outcome: Outcome = { promoted: !options.dryRun, notes: [] };
   if (link) {
+    await checkStreamed(from.session, link.sets);
     outcome.leftBehind = await leftBehind(from, to, link.sets);
     if (options.reverse) await prepareWayBack(from, to, link.sets, options.dryRun);
     if (options.dryRun)
@@ -106,9 +109,8 @@ async function pauseAndPromote(
         within(`after "${explain(error).message}", node ${from.node} may still be read-only`, cause, 'Run this again.'),
       ),
     );
-    const hint = /timeout/.test(explain(error).message)
-      ? 'End long and prepared transactions, or allow a longer --max-pause.'
-      : undefined;
+    const hint =
+      sqlState(error) === TIMED_OUT ? 'End long and prepared transactions, or allow a longer --max-pause.' : undefined;
     throw within(`gave up, and node ${from.node} takes writes`, error, hint);
   }
   await to.session
@@ -136,10 +138,14 @@ async function fenceSubscriber(from: Node, to: Node, { sets }: Link): Promise<vo
   });
 }
 
+/** Other roles' tables are in no set, and only the database's default stops their writers. */
+const FENCEABLE = `SELECT DISTINCT c.oid::regclass FROM walbus.tables JOIN pg_class c ON c.oid = relid
+                   WHERE set_name IS NOT NULL OR pg_has_role(relowner, 'USAGE') AND has_schema_privilege(relnamespace, 'USAGE')`;
+
 async function fenceProvider({ session }: Node, deadline: number): Promise<void> {
   await session.run('SELECT walbus.default_to_read_only()');
   await session.run(
-    `${timeoutUntil(deadline)}; SELECT walbus.end_other_sessions(); SELECT walbus.fence_tables(ARRAY(SELECT DISTINCT relid::regclass FROM walbus.tables))`,
+    `${timeoutUntil(deadline)}; SELECT walbus.end_other_sessions(); SELECT walbus.fence_tables(ARRAY(${FENCEABLE}))`,
   );
 }
 

@@ -14,6 +14,8 @@ const ON_PROVIDER = `
       WHERE relkind IN ('r', 'p', 'm') AND NOT relispartition AND n.nspname !~ '^(pg_|information_schema$|walbus$)'
         AND NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid, deptype) = (c.tableoid, c.oid, 'e'))
     UNION ALL SELECT 'large objects,', count(*) || ' in all', 'they are not replicated' FROM pg_largeobject_metadata HAVING count(*) > 0
+    UNION ALL SELECT 'sequence', seqrelid::regclass::text, 'this role may not read it' FROM pg_sequence, walbus.name_of(seqrelid)
+      WHERE nspname !~ '^pg_' AND NOT walbus.may_use(seqrelid, 'SELECT')
     UNION ALL SELECT 'DDL on', object, what FROM walbus.unfollowed_ddl
   ) found (kind, name, cause) WHERE cause IS NOT NULL ORDER BY 1`;
 

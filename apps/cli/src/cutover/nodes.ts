@@ -1,5 +1,5 @@
 import { setTimeout as sleep } from 'node:timers/promises';
-import { LOCKS, LOCK_CLASS, type LocalNode, PROVIDER_SETTINGS, localNode } from '@walbus/catalog';
+import { LOCKS, LOCK_CLASS, type LocalNode, SAFE_PATH, localNode } from '@walbus/catalog';
 import { WalbusError, within } from '@walbus/errors';
 import { type Session, connect } from '@walbus/postgres';
 
@@ -18,7 +18,7 @@ export interface Link {
 
 export async function openNode(url: string, flag: string): Promise<Node> {
   try {
-    const session = await connect(url, { name: 'walbus cutover', settings: PROVIDER_SETTINGS });
+    const session = await connect(url, { name: 'walbus cutover', settings: SAFE_PATH });
     const local = await localNode(session);
     // A run that was killed may still be committing.
     await session
@@ -73,17 +73,21 @@ export async function findLink(to: Node, from?: LocalNode): Promise<Link | undef
 
 /** Until the subscriber has all that the provider has committed by now. */
 export async function drain(from: Node, to: Node, { names }: Link, deadline: number): Promise<void> {
-  const lsn = await from.session.value<string>('SELECT pg_current_wal_insert_lsn()');
-  await from.session.run('SELECT walbus.heartbeat(true)');
   const drained = `SELECT every(remote_lsn >= $2) AND NOT EXISTS (SELECT FROM walbus.table_sync JOIN walbus.subscription USING (sub_id) WHERE sub_name = ANY ($1) AND status <> 'r')
     FROM walbus.progress WHERE subscription_name = ANY ($1)`;
-  while (!(await to.session.value(drained, [names, lsn]))) {
-    if (Date.now() > deadline)
-      throw new WalbusError(
-        `node ${to.node} has not caught up in time`,
-        'See "walbus status" on both nodes, or allow a longer --max-pause.',
-      );
-    await sleep(5);
+  const rest = async (): Promise<void> => {
+    if (Date.now() <= deadline) return sleep(5);
+    throw new WalbusError(
+      `node ${to.node} has not caught up in time`,
+      'See "walbus status" on both nodes, or allow a longer --max-pause.',
+    );
+  };
+  for (; ; await rest()) {
+    await from.session.run('SELECT walbus.adopt_partitions()');
+    const lsn = await from.session.value<string>('SELECT pg_current_wal_insert_lsn()');
+    await from.session.run('SELECT walbus.heartbeat(true)');
+    while (!(await to.session.value(drained, [names, lsn]))) await rest();
+    if (await from.session.value('SELECT walbus.partitions_settled($1)', [lsn])) return;
   }
 }
 

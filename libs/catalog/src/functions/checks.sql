@@ -85,3 +85,7 @@ CREATE OR REPLACE FUNCTION walbus.relations_in(schema_names text[], kinds "char"
     AND NOT EXISTS (SELECT FROM pg_depend WHERE classid = 'pg_class'::regclass AND objid = c.oid AND deptype = 'e')
   ORDER BY c.oid
 $$;
+
+CREATE OR REPLACE FUNCTION walbus.may_use(relation oid, privilege text) RETURNS boolean LANGUAGE sql STABLE AS $$
+  SELECT has_table_privilege(relation, privilege) AND has_schema_privilege(relnamespace, 'USAGE') FROM pg_class WHERE oid = relation
+$$;

@@ -63,7 +63,7 @@ BEGIN
   RETURN (
     SELECT coalesce(json_agg(json_build_object('name', seqrelid::regclass::text, 'value', walbus.sequence_value(seqrelid)::text,
       'called', pg_sequence_last_value(seqrelid) IS NOT NULL)), '[]')
-    FROM pg_sequence, walbus.name_of(seqrelid) WHERE nspname !~ '^(pg_|walbus$)');
+    FROM pg_sequence, walbus.name_of(seqrelid) WHERE nspname !~ '^(pg_|walbus$)' AND walbus.may_use(seqrelid, 'SELECT'));
 END $$;
 
 -- What mirror_sets needs to make the same sets on a subscriber. That has only the rows and columns that were let through.
@@ -125,6 +125,7 @@ BEGIN
     FROM pg_sequence JOIN pg_depend ON (classid, objid) = ('pg_class'::regclass, seqrelid) AND deptype IN ('a', 'i')
     JOIN pg_attribute ON (attrelid, attnum) = (refobjid, refobjsubid)
     WHERE atttypid IN (20, 21, 23) AND attrelid IN (SELECT relid FROM walbus.tables)
+      AND walbus.may_use(attrelid, 'SELECT') AND walbus.may_use(seqrelid, 'UPDATE')
   LOOP
     EXECUTE format('SELECT %s(%I) FROM %s', CASE WHEN owned.seqincrement > 0 THEN 'max' ELSE 'min' END, owned.attname, owned.relation) INTO furthest;
     CONTINUE WHEN ((furthest::numeric - walbus.sequence_value(owned.sequence)) * owned.seqincrement >= 0) IS NOT TRUE;

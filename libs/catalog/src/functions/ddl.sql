@@ -26,12 +26,19 @@ END $$;
 CREATE OR REPLACE FUNCTION walbus.end_ddl() RETURNS void LANGUAGE sql AS $$
   SELECT walbus.enqueue('E', NULL, '{}');
   SELECT walbus.publish_catalog(walbus.all_published());
-  SELECT walbus.adopt_partitions();
+  SELECT walbus.accept_partitions(walbus.all_published());
 $$;
 
 CREATE OR REPLACE FUNCTION walbus.check_ddl(command text, sets text[]) RETURNS void LANGUAGE sql AS $$
   SELECT walbus.check_given('command', command), walbus.check_given('replication_sets', sets[1]);
   SELECT walbus.set_named(wanted) FROM unnest(sets) wanted;
+  -- Until some lane has begun there is no subscriber that could miss the command.
+  SELECT walbus.refuse(format('lane %s has no slot yet, so the command would never be published', set_lane),
+                       'Start "walbus decoder", and try again once walbus.lanes shows a published_lsn.', 'object_not_in_prerequisite_state')
+  FROM walbus.replication_set WHERE CASE WHEN set_name = ANY (sets) AND EXISTS (SELECT FROM walbus.checkpoint) THEN NOT walbus.await_slot(set_lane) END;
+  -- What has happened to partitions before the command must not pass for its work.
+  SELECT walbus.review_partitions(root, false) FROM walbus.unreviewed_tables() root
+  WHERE current_setting('walbus.in_ddl', true) IS DISTINCT FROM 'on';
 $$;
 
 CREATE OR REPLACE FUNCTION walbus.replicate_ddl_command(command text, replication_sets text[] = '{ddl_sql}') RETURNS boolean

@@ -199,19 +199,17 @@ BEGIN
     PERFORM walbus.begin_ddl(batch.script, batch.sets, role), walbus.enqueue('E', NULL, '{}') WHERE batch.script IS NOT NULL;
   END LOOP;
 
-  -- A member that becomes a partition travels with its table from now on. Subscribers have its rows.
-  FOR change IN SELECT c.* FROM unnest(changes) c WHERE kind = 'table' AND (new->'partition')::boolean AND id IN (SELECT set_reloid FROM walbus.replication_set_table) LOOP
-    DELETE FROM walbus.replication_set_table WHERE set_reloid = change.id;
-    PERFORM walbus.place_in_publication(change.id), walbus.watch_partitions((change.new->>'root')::oid, true);
-  END LOOP;
+  -- A member that becomes a partition of a table outside the sets leaves them.
+  DELETE FROM walbus.replication_set_table USING unnest(changes)
+  WHERE kind = 'table' AND (new->'partition')::boolean AND set_reloid = id AND (new->>'root')::oid NOT IN (SELECT relid FROM walbus.published_table);
   DELETE FROM walbus.forced_identity WHERE relid = ANY (gone);
   PERFORM walbus.keep_identifiable(relid) FROM (
     SELECT DISTINCT c.oid FROM pg_class c JOIN walbus.replication_set_table ON set_reloid = c.oid JOIN walbus.replication_set USING (set_id)
-    WHERE c.oid = ANY (roots) AND (replicate_update OR replicate_delete)) members (relid);
+    WHERE c.oid = ANY (roots) AND NOT relispartition AND (replicate_update OR replicate_delete)) members (relid);
   INSERT INTO walbus.replication_set_seq
   SELECT set_id, id FROM unnest(changes) JOIN walbus.replication_set ON set_name = ANY (walbus.audience_of(new))
   WHERE kind = 'sequence' AND old IS NULL ON CONFLICT DO NOTHING;
   PERFORM walbus.publish_catalog(CASE WHEN EXISTS (SELECT FROM unnest(changes) WHERE kind IN ('type', 'label') AND id <> ALL (fresh)) THEN walbus.all_published() ELSE roots END);
-  PERFORM walbus.adopt_partitions();
+  PERFORM walbus.accept_partitions(roots || ARRAY(SELECT key::oid FROM jsonb_each(rewritten)));
   PERFORM walbus.request_copy(relid, NULL, true) FROM unnest(stale) relid WHERE shipping;
 END $$;

@@ -1,4 +1,4 @@
--- A lane is one slot and one commit order. Decoders create and drop the slots; SQL only says which should exist.
+-- A lane is one slot and one commit order. slots.sql has how its slot comes and goes.
 
 CREATE OR REPLACE VIEW walbus.lanes AS
 SELECT l.lane_name, l.epoch,
@@ -43,6 +43,9 @@ BEGIN
     PERFORM walbus.refuse(format('lane %L does not exist', lane), 'walbus.lanes lists them.', 'undefined_object');
   END IF;
   PERFORM walbus.open_lane(lane), walbus.publish_catalog(walbus.all_published(), true), walbus.end_epoch(lane);
+  -- Subscribers now compare all rows, so they need not hear what partitions did.
+  PERFORM walbus.remember_partitions(relid, false), walbus.watch_partitions(relid, true)
+  FROM walbus.subscribed_tables((SELECT replication_sets FROM walbus.lanes WHERE lane_name = lane)) JOIN pg_class c ON c.oid = relid WHERE relkind = 'p';
   RETURN (SELECT epoch FROM walbus.lanes WHERE lane_name = lane);
 END $$;
 
@@ -55,18 +58,6 @@ CREATE OR REPLACE FUNCTION walbus.retire_lanes() RETURNS void LANGUAGE sql AS $$
     FOR UPDATE OF i) done
 $$;
 
--- From 17 on, standbys with sync_replication_slots keep a copy of it.
-CREATE OR REPLACE FUNCTION walbus.create_slot(slot name) RETURNS void LANGUAGE plpgsql AS $$
-BEGIN
-  IF current_setting('server_version_num')::int >= 170000 THEN PERFORM pg_create_logical_replication_slot(slot, 'pgoutput', failover := true);
-  ELSE PERFORM pg_create_logical_replication_slot(slot, 'pgoutput'); END IF;
-END $$;
-
-CREATE OR REPLACE FUNCTION walbus.own_slots() RETURNS TABLE (slot_name name, active boolean) LANGUAGE sql AS $$
-  SELECT slot_name, active FROM pg_replication_slots
-  WHERE database = current_database() AND slot_name ~ '^walbus_.+_[0-9a-f]{8}_[0-9]+$'
-$$;
-
 -- The names in synchronous_standby_names, in lower case, and how many of them a commit waits for.
 CREATE OR REPLACE FUNCTION walbus.synchronous_standbys(setting text = current_setting('synchronous_standby_names'), OUT needed int, OUT names text[])
 LANGUAGE sql STABLE AS $$
@@ -77,19 +68,24 @@ LANGUAGE sql STABLE AS $$
 $$;
 
 -- How far a promoted synchronous standby would have the log. NULL if there is no such standby to think of.
--- Our own subscribers do not count: they get a transaction only once it is published.
+-- Logical consumers do not count: none can be promoted, and ours get a transaction only once it is published.
 CREATE OR REPLACE FUNCTION walbus.standby_lsn() RETURNS pg_lsn LANGUAGE plpgsql AS $$
 DECLARE
   standbys record := walbus.synchronous_standbys();
-  ours text[];
+  logical text[];
   needed int;
 BEGIN
   IF standbys.needed = 0 OR NOT EXISTS (SELECT FROM pg_replication_slots WHERE slot_type = 'physical')
      AND NOT EXISTS (SELECT FROM pg_stat_activity JOIN pg_stat_replication USING (pid) WHERE datid IS NULL) THEN
     RETURN NULL;
   END IF;
-  ours := ARRAY(SELECT DISTINCT lower(subscription_name) FROM walbus.subscriber_report WHERE lower(subscription_name) = ANY (standbys.names));
-  needed := standbys.needed - cardinality(ours);
+  logical := ARRAY(
+    (SELECT lower(subscription_name) FROM walbus.subscriber_report
+     UNION SELECT lower(slot_name) FROM pg_replication_slots WHERE slot_type = 'logical'
+     UNION SELECT lower(r.application_name) FROM pg_stat_replication r JOIN pg_stat_activity USING (pid) WHERE datid IS NOT NULL)
+    INTERSECT SELECT unnest(standbys.names)
+    EXCEPT SELECT lower(r.application_name) FROM pg_stat_replication r JOIN pg_stat_activity USING (pid) WHERE datid IS NULL);
+  needed := standbys.needed - cardinality(logical);
   IF needed <= 0 THEN RETURN NULL; END IF;
   IF NOT pg_has_role('pg_read_all_stats', 'USAGE') THEN
     PERFORM walbus.refuse('the decoder cannot see how far the synchronous standbys are', 'Grant pg_read_all_stats to its role.', 'insufficient_privilege');
@@ -98,11 +94,6 @@ BEGIN
     SELECT flush_lsn FROM pg_stat_replication JOIN pg_stat_activity a USING (pid)
     WHERE sync_priority > 0 AND a.datid IS NULL ORDER BY sync_state = 'potential', flush_lsn DESC NULLS LAST OFFSET needed - 1 LIMIT 1), '0/0');
 END $$;
-
-CREATE OR REPLACE FUNCTION walbus.drop_stale_slots() RETURNS void LANGUAGE sql AS $$
-  SELECT pg_drop_replication_slot(slot_name) FROM walbus.own_slots()
-  WHERE NOT active AND slot_name NOT IN (SELECT slot_name FROM walbus.lanes)
-$$;
 
 -- With "urgent", decoders publish a mark as soon as they see it. Only a decoder can vouch for "completeness".
 CREATE OR REPLACE FUNCTION walbus.heartbeat(urgent boolean = false, completeness jsonb = NULL) RETURNS void LANGUAGE plpgsql AS $$

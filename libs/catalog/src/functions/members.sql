@@ -7,6 +7,8 @@ CREATE OR REPLACE FUNCTION walbus.check_table(relation regclass) RETURNS void LA
     (c.oid IS NULL OR relkind NOT IN ('r', 'p'), 'it is not a table', 'Add the tables that it reads. A sequence has its own function.'),
     (relpersistence <> 'p' OR EXISTS (SELECT FROM walbus.partitions_of(relation) JOIN pg_class p ON p.oid = leaf WHERE p.relpersistence <> 'p'),
      'it is unlogged or temporary, so its changes are not in the log', 'Use ALTER TABLE ... SET LOGGED.'),
+    (EXISTS (SELECT FROM walbus.partition_tree(relation) JOIN pg_foreign_table ON ftrelid = relid),
+     'a partition of it is a foreign table, so its changes are not in the WAL', 'Detach that partition.'),
     (relispartition, 'it is a partition', format('Add %s, which brings its partitions.', pg_partition_root(relation))),
     (relkind = 'p' AND current_setting('server_version_num')::int < 130000, 'it is partitioned', 'Upgrade the provider to PostgreSQL 13.'),
     (relnamespace::regnamespace::text IN ('walbus', 'pg_catalog', 'information_schema'), 'it is a system table', 'Leave it out.')
@@ -72,11 +74,13 @@ SET standard_conforming_strings = on AS $$
 $$;
 
 -- PostgreSQL itself judges the filter, as a constraint on a table that is rolled back.
-CREATE OR REPLACE FUNCTION walbus.read_filter(relation regclass, given text, immutable boolean, OUT expression text, OUT columns jsonb)
+CREATE OR REPLACE FUNCTION walbus.read_filter(relation regclass, given text, immutable boolean, path text = NULL, OUT expression text, OUT columns jsonb)
 LANGUAGE plpgsql AS $$
 DECLARE
   source text := (SELECT format('%I.%I', nspname, relname) FROM walbus.name_of(relation));
   probe text := format('pg_temp.%I', (walbus.name_of(relation)).relname);
+  query text := format(E'SELECT FROM %s WHERE (%s\n)', source, given);
+  creation text := format(E'CREATE TABLE %s (LIKE %s, CHECK (%s\n))', probe, source, given);
   single refcursor;
   remedy text := 'Give one boolean expression over the columns of the table, without subqueries.';
 BEGIN
@@ -84,10 +88,12 @@ BEGIN
   BEGIN
     -- For event triggers that add each new table to a set.
     PERFORM set_config('walbus.probing', 'on', true);
+    PERFORM set_config('search_path', path, true) WHERE path IS NOT NULL;
     -- A cursor refuses text that holds a second statement.
-    OPEN single FOR EXECUTE format(E'SELECT FROM %s WHERE (%s\n)', source, given);
+    OPEN single FOR EXECUTE query;
     CLOSE single;
-    EXECUTE format(E'CREATE TABLE %s (LIKE %s, CHECK (%s\n))', probe, source, given);
+    EXECUTE creation;
+    PERFORM pg_catalog.set_config('search_path', 'pg_catalog, pg_temp', true);
     SELECT * INTO expression, columns FROM walbus.describe_filter(relation, probe::regclass);
     IF jsonb_path_exists(columns, '$[*] ? (@.name == null)') THEN
       RAISE 'it uses a generated column, a system column or the whole row';

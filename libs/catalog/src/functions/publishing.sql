@@ -78,6 +78,23 @@ BEGIN
   IF present IS NOT NULL THEN PERFORM walbus.run_unfollowed(format('ALTER PUBLICATION %I DROP TABLE ONLY %s', present, relation)); END IF;
   IF wanted IS NOT NULL THEN PERFORM walbus.run_unfollowed(format('ALTER PUBLICATION %I ADD TABLE ONLY %s', wanted, relation)); END IF;
   PERFORM walbus.watch_partitions(relation, wanted IS NOT NULL);
+  IF present IS NULL OR wanted IS NULL THEN DELETE FROM walbus.known_partition WHERE root = relation; END IF;
+  IF present IS NULL THEN PERFORM walbus.remember_partitions(relation, false); END IF;
+END $$;
+
+-- A table that someone has taken out of our publication has been written unseen since.
+CREATE OR REPLACE FUNCTION walbus.restore_publications() RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+  relation oid;
+BEGIN
+  FOR relation IN
+    SELECT DISTINCT c.oid FROM walbus.replication_set_table JOIN walbus.replication_set USING (set_id) JOIN pg_class c ON c.oid = set_reloid
+    WHERE relpersistence = 'p'
+      AND NOT EXISTS (SELECT FROM pg_publication_rel JOIN pg_publication p ON p.oid = prpubid WHERE prrelid = c.oid AND starts_with(pubname, 'walbus_'))
+      AND (SELECT count(*) = 2 FROM pg_publication WHERE pubname IN (walbus.publication_name(set_lane, true), walbus.publication_name(set_lane, false)))
+  LOOP
+    PERFORM walbus.publish_catalog(ARRAY[relation]), walbus.request_copy(relation, NULL, true);
+  END LOOP;
 END $$;
 
 -- A transaction that is writing the table would otherwise be published in part.
@@ -112,6 +129,7 @@ BEGIN
     former := (SELECT entry FROM walbus.published_table WHERE relid = relation);
     CONTINUE WHEN fresh IS NOT DISTINCT FROM former AND NOT (complete AND fresh IS NOT NULL);
     changed := array_append(changed, coalesce(fresh, former || '{"sets": []}'));
+    PERFORM walbus.guard_filters(relation) WHERE jsonb_path_exists(jsonb_build_array(fresh, former), '$[*].sets[*].filter.sql');
     DELETE FROM walbus.published_table WHERE relid = relation;
     INSERT INTO walbus.published_table SELECT relation, fresh WHERE fresh IS NOT NULL;
   END LOOP;

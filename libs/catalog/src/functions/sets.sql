@@ -61,7 +61,7 @@ BEGIN
   RETURN true;
 END $$;
 
-CREATE OR REPLACE FUNCTION walbus.add_member(target walbus.replication_set, relation regclass, columns text[], row_filter text)
+CREATE OR REPLACE FUNCTION walbus.add_member(target walbus.replication_set, relation regclass, columns text[], row_filter text, path text = NULL)
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
   numbers smallint[];
@@ -81,27 +81,47 @@ BEGIN
   IF columns IS NOT NULL THEN
     numbers := ARRAY(SELECT attnum FROM walbus.streamed_columns(relation) WHERE attname = ANY (columns));
   END IF;
-  filter := walbus.read_filter(relation, row_filter, target.replicate_update OR target.replicate_delete);
+  filter := walbus.read_filter(relation, row_filter, target.replicate_update OR target.replicate_delete, path);
   PERFORM walbus.check_member(target, relation, numbers, filter.columns);
   INSERT INTO walbus.replication_set_table VALUES (target.set_id, relation, columns, filter.expression, numbers, filter.columns);
+  PERFORM walbus.note_early_member(relation, target.set_lane);
+END $$;
+
+CREATE OR REPLACE FUNCTION walbus.add_members(
+  target walbus.replication_set, added oid[], synchronize_data boolean, columns text[] = NULL, row_filter text = NULL, path text = NULL
+) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+  hint text;
+BEGIN
+  PERFORM walbus.await_slot(target.set_lane) WHERE added <> '{}';
+  BEGIN
+    PERFORM walbus.check_room(added);
+    PERFORM walbus.add_member(target, relation, columns, row_filter, path) FROM unnest(added) relation;
+    PERFORM walbus.publish_catalog(added);
+    PERFORM walbus.request_copy(relation, ARRAY[target.set_name], false) FROM unnest(added) relation WHERE synchronize_data;
+    UPDATE walbus.early_member SET synchronize = true WHERE relid = ANY (added) AND synchronize_data;
+  EXCEPTION WHEN OTHERS THEN
+    -- Raised anew, without the calls that led to it.
+    GET STACKED DIAGNOSTICS hint = PG_EXCEPTION_HINT;
+    RAISE USING MESSAGE = SQLERRM, ERRCODE = SQLSTATE, HINT = coalesce(nullif(hint, ''), 'Nothing was changed.');
+  END;
 END $$;
 
 CREATE OR REPLACE FUNCTION walbus.replication_set_add_table(
   set_name name, relation regclass, synchronize_data boolean = false, columns text[] = NULL, row_filter text = NULL
 ) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
-  hint text;
+  -- The names in the row filter mean what they mean to the caller. Nothing else is looked up on that path.
+  path pg_catalog.text := pg_catalog.current_setting('search_path');
 BEGIN
-  IF current_setting('walbus.probing', true) = 'on' THEN RETURN false; END IF;
-  PERFORM walbus.check_room(ARRAY[relation]);
-  PERFORM walbus.add_member(walbus.set_named(set_name), relation, columns, row_filter);
-  PERFORM walbus.publish_catalog(ARRAY[relation]);
-  IF synchronize_data THEN PERFORM walbus.request_copy(relation, ARRAY[set_name], false); END IF;
+  PERFORM pg_catalog.set_config('search_path', 'pg_catalog, pg_temp', true);
+  IF current_setting('walbus.probing', true) = 'on' THEN
+    PERFORM set_config('search_path', path, true);
+    RETURN false;
+  END IF;
+  PERFORM walbus.add_members(walbus.set_named(set_name), ARRAY[relation], synchronize_data, columns, row_filter, path);
+  PERFORM set_config('search_path', path, true);
   RETURN true;
-EXCEPTION WHEN OTHERS THEN
-  -- Raised anew, without the calls that led to it.
-  GET STACKED DIAGNOSTICS hint = PG_EXCEPTION_HINT;
-  RAISE USING MESSAGE = SQLERRM, ERRCODE = SQLSTATE, HINT = coalesce(nullif(hint, ''), 'Nothing was changed.');
 END $$;
 
 CREATE OR REPLACE FUNCTION walbus.replication_set_add_all_tables(set_name name, schema_names text[], synchronize_data boolean = false)
@@ -114,17 +134,9 @@ DECLARE
     WHERE NOT (target.replicate_update OR target.replicate_delete) OR relreplident = 'f' OR walbus.key_of(oid) <> '{}'
        OR oid NOT IN (SELECT set_reloid FROM walbus.replication_set_table)
     EXCEPT SELECT unnest(walbus.members_of(target.set_id)) ORDER BY 1);
-  hint text;
 BEGIN
-  PERFORM walbus.check_room(added);
-  PERFORM walbus.add_member(target, relation, NULL, NULL) FROM unnest(added) relation;
-  PERFORM walbus.publish_catalog(added);
-  PERFORM walbus.request_copy(relation, ARRAY[set_name], false) FROM unnest(added) relation WHERE synchronize_data;
+  PERFORM walbus.add_members(target, added, synchronize_data);
   RETURN true;
-EXCEPTION WHEN OTHERS THEN
-  -- Raised anew, without the calls that led to it.
-  GET STACKED DIAGNOSTICS hint = PG_EXCEPTION_HINT;
-  RAISE USING MESSAGE = SQLERRM, ERRCODE = SQLSTATE, HINT = coalesce(nullif(hint, ''), 'Nothing was changed.');
 END $$;
 
 CREATE OR REPLACE FUNCTION walbus.replication_set_remove_table(set_name name, relation regclass) RETURNS boolean LANGUAGE plpgsql AS $$
@@ -189,5 +201,8 @@ BEGIN
   IF octet_length(payload::text) + octet_length(type) > 16 << 20 THEN
     PERFORM walbus.refuse('the event is over the limit of 16 MiB', 'Keep the data in a table, and emit its key.', 'program_limit_exceeded');
   END IF;
+  PERFORM walbus.refuse(format('lane %s has no slot yet, so the event would never be published', set_lane),
+                        'Start "walbus decoder", and try again once walbus.lanes shows a published_lsn.', 'object_not_in_prerequisite_state')
+  FROM walbus.set_named($1) WHERE NOT walbus.await_slot(set_lane);
   PERFORM walbus.enqueue('M', ARRAY[$1], json_build_object('event', type, 'payload', payload::text));
 END $$;

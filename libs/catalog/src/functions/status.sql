@@ -129,6 +129,7 @@ DECLARE
   began timestamptz := clock_timestamp();
   lane record;
   waiting boolean;
+  extended boolean := false;
 BEGIN
   PERFORM walbus.this_node(), walbus.check_can_wait();
   IF slotname IS NOT NULL AND NOT EXISTS (SELECT FROM walbus.lanes WHERE slot_name = slotname) THEN
@@ -156,7 +157,12 @@ BEGIN
       waiting := waiting OR coalesce(lane.published_lsn < target, true) OR EXISTS (
         SELECT FROM walbus.subscribers WHERE lane_name = lane.lane_name AND (epoch, applied_lsn) < (lane.epoch, target));
     END LOOP;
-    EXIT WHEN NOT waiting;
+    IF NOT waiting THEN
+      EXIT WHEN extended OR walbus.partitions_settled(target);
+      -- What partitions did before the target is told only after it.
+      extended := NOT EXISTS (SELECT FROM walbus.unreviewed_tables());
+      IF extended THEN target := pg_current_wal_insert_lsn(); END IF;
+    END IF;
     PERFORM pg_sleep(0.03);
   END LOOP;
 END $$;

@@ -1,7 +1,7 @@
 -- These record intent; apply acts on it.
 
 CREATE OR REPLACE FUNCTION walbus.is_replaying() RETURNS boolean LANGUAGE sql STABLE AS $$
-  SELECT coalesce(current_setting('walbus.replaying', true) = 'on', false)
+  SELECT coalesce(pg_catalog.current_setting('walbus.replaying', true) OPERATOR(pg_catalog.=) 'on', false)
 $$;
 
 CREATE OR REPLACE FUNCTION walbus.check_subscription(id oid) RETURNS void LANGUAGE sql AS $$
