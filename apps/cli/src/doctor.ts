@@ -76,7 +76,7 @@ async function examine(session: Session, options: Options, findings: Finding[]):
       .run('SET session_replication_role = replica')
       .catch(() => findings.push({ level: 'error', problem: 'the role cannot set session_replication_role', fix }));
   }
-  if (session.pid !== (await session.value<number>('SELECT pg_backend_pid()'))) {
+  if (session.pooled) {
     findings.push({
       level: 'error',
       problem: 'a connection pooler is in the way',

@@ -1,119 +1,109 @@
-// A connection string may hold a password, so no message here quotes any of it.
-import { createReadStream, existsSync, readFileSync } from 'node:fs';
-import { WalbusError } from '@walbus/errors';
-import { Client, type ClientConfig } from 'pg';
-import { parse, toClientConfig } from 'pg-connection-string';
-import { getFileName, getPassword } from 'pgpass/lib/helper';
+// What a connection string asks for. Where that differs from libpq's reading, docs/connecting.md says so.
+import { existsSync, readFileSync } from 'node:fs';
+import { isIP } from 'node:net';
+import { type Safeguards, readSafeguards } from './authentication';
+import { parsePairs, unusable } from './conninfo';
+import { type Keywords, resolveKeywords } from './keywords';
+import { type Tls, readTls, sslModeOf } from './tls';
+import { account, findPassword, inHome } from './user-files';
 
-const PAIR = /\s*(\w+)\s*=\s*(?:'((?:[^'\\]|\\.)*)'|((?!')(?:[^\s\\]|\\.)*))/gsy;
-
-function unreadable(cause: string): WalbusError {
-  return new WalbusError(
-    `the connection string ${cause}`,
-    'Write postgres://user:password@host:5432/database, with special characters percent-encoded, or "host=… dbname=… user=…".',
-  );
+export interface Server {
+  /** The name that the certificate and the password file must have, or the folder of a socket. */
+  host: string;
+  /** Where to connect, if not to `host`. */
+  hostaddr: string | undefined;
+  port: number;
 }
 
-function pairsToUrl(text: string): string {
-  const pairs = [...text.matchAll(PAIR)];
-  if (pairs.length === 0 || pairs.map(([all]) => all).join('') !== text)
-    throw unreadable('is neither a URL nor key=value pairs');
-  const values = pairs.map(([, key, quoted, bare]): [string, string] => [
-    key!,
-    (quoted ?? bare!).replace(/\\(.)/gs, '$1'),
-  ]);
-  return `postgres:///?${new URLSearchParams(values).toString()}`;
+/** As a `Server`, it is the one to try. */
+export interface Connection extends Server {
+  servers: Server[];
+  target: NonNullable<Keywords['target_session_attrs']>;
+  database: string;
+  user: string;
+  password: string | undefined;
+  passfile: string;
+  safeguards: Safeguards;
+  /** Absent if no server would be asked for TLS. */
+  tls: Tls | undefined;
+  keywords: Keywords;
 }
+
+/** Builds of libpq have one or the other as their default host. */
+const SOCKET_FOLDERS = ['/var/run/postgresql', '/tmp'];
 
 /** In place of a connection string: the file that holds one. */
 export const fromFile = (path: string): string => `\0${path}`;
 
-const SSL_VARIABLES = { sslmode: 'PGSSLMODE', sslrootcert: 'PGSSLROOTCERT', sslcert: 'PGSSLCERT', sslkey: 'PGSSLKEY' };
-
-export type Connection = ClientConfig & {
-  sslmode: string;
-  /** If it names several servers. The first that is not a standby is meant. */
-  servers?: { host: string; port: number | undefined }[];
-};
-
-/** The URL's own syntax has room for one server only. */
-function moveServersToQuery(url: string): string {
-  const [, head, list, tail] = /^([^/]+\/\/(?:[^/?]*@)?)([^/?@]*,[^/?@]*)(.*)$/s.exec(url) ?? [];
-  if (!list) return url;
-  const servers = list.split(',').map((server) => /^\[?(.*?)\]?(?::(\d+))?$/.exec(server.trim())!);
-  const query = `?host=${String(servers.map(([, host]) => host))}&port=${String(servers.map(([, , port]) => port))}&`;
-  return `${head}${tail!.startsWith('/') ? '' : '/'}${tail!.replace(/\?|$/, () => query)}`;
-}
-
-function serversOf(hosts: string, ports: string): Connection['servers'] {
-  const [names, numbers] = [hosts.split(','), ports.split(',')];
-  if (![1, names.length].includes(numbers.length) || !/^[\d,\s]*$/.test(ports))
-    throw new Error('the ports do not fit the hosts');
-  return names.map((host, i) => ({ host: host.trim(), port: Number(numbers[i] ?? numbers[0]) || undefined }));
+export function socketOf({ host, hostaddr, port }: Server): string | undefined {
+  return !hostaddr && host.startsWith('/') ? `${host}/.s.PGSQL.${port}` : undefined;
 }
 
 /** Reads a URL or `key=value` pairs as libpq does, and any files that they name. */
-export function readConnectionString(given: string): Connection {
+export function readConnectionString(given: string, env = process.env): Connection {
   const text = (given.startsWith('\0') ? readFileSync(given.slice(1), 'utf8') : given).trim();
-  const url = /^postgres(ql)?:\/\//.test(text) ? moveServersToQuery(text) : pairsToUrl(text);
-  // A parameter that comes later wins.
-  const defaults = new URLSearchParams({ sslmode: 'prefer' });
-  for (const [name, variable] of Object.entries(SSL_VARIABLES))
-    if (process.env[variable]) defaults.set(name, process.env[variable]);
-  try {
-    const { dbname, hostaddr, passfile, ...options } = parse(
-      url.replace(/\?|$/, () => `?${defaults.toString()}&`),
-      { useLibpqCompat: true },
-    );
-    const servers = options.host?.includes(',') ? serversOf(options.host, options.port ?? '') : undefined;
-    const config = toClientConfig(servers ? { ...options, host: null, port: null } : options) as Connection;
-    if (servers) config.servers = servers;
-    if (typeof dbname === 'string') config.database = dbname;
-    if (typeof hostaddr === 'string') config.host = hostaddr;
-    if (config.sslmode === 'allow') config.ssl = { ...(config.ssl as object), rejectUnauthorized: false };
-    config.password ||=
-      process.env.PGPASSWORD ||
-      ((connection?: object) => passwordFor(connection!, (passfile as string) ?? getFileName()));
-    return config;
-  } catch (error) {
-    if (error instanceof Error && 'path' in error) throw error;
-    throw unreadable(
-      /verify-ca/.test(String(error)) ? 'has sslmode=verify-ca but no sslrootcert' : 'has a part that cannot be read',
-    );
-  }
-}
-
-async function passwordFor(connection: object, file: string): Promise<string> {
-  const password =
-    existsSync(file) &&
-    (await new Promise<string | undefined>((resolve) => getPassword(connection, createReadStream(file), resolve)));
-  if (password) return password;
-  throw new WalbusError(
-    'the server asks for a password, and there is none',
-    `Put it in the connection string, in PGPASSWORD or in ${file}.`,
-  );
-}
-
-/** The same connection for a client program: the password goes in its environment, out of sight of `ps`. */
-export async function forClientProgram(given: string): Promise<{ dbname: string; env: NodeJS.ProcessEnv }> {
-  const config = readConnectionString(given);
-  // The driver knows the defaults.
-  const { host, port, user, database } = new Client({ ...config, ...config.servers?.[0] });
-  const others = Object.entries(config).filter(([key]) => /^(ssl\w+|options)$/.test(key));
-  const { servers } = config;
-  const several = servers && {
-    host: servers.map((each) => each.host),
-    port: servers.map((each) => each.port ?? port),
-    target_session_attrs: 'primary',
+  const keywords = resolveKeywords(parsePairs(text), env);
+  const sslmode = sslModeOf(keywords);
+  const named = serversOf(keywords, sslmode === 'verify-full');
+  const servers = keywords.host || keywords.hostaddr ? named : [...named, ...localSockets(named[0]!.port)];
+  refuseUnsupported(keywords, servers);
+  const user = keywords.user ?? account().username ?? env.USER;
+  if (!user) throw unusable('names no user', 'Add one, or set PGUSER.');
+  return {
+    ...servers[0]!,
+    servers,
+    target: keywords.target_session_attrs ?? (named.length > 1 ? 'primary' : 'any'),
+    database: keywords.dbname ?? user,
+    user,
+    password: keywords.password,
+    passfile: keywords.passfile ?? inHome(env, '.pgpass'),
+    safeguards: readSafeguards(keywords),
+    tls: sslmode === 'disable' || servers.every(socketOf) ? undefined : readTls(keywords, sslmode, env),
+    keywords,
   };
-  const pairs = [...Object.entries({ host, port, user, dbname: database, ...several }), ...others]
-    .filter(([, value]) => value)
-    .map(([name, value]) => `${name}='${String(value).replace(/['\\]/g, '\\$&')}'`);
-  // The program would refuse a password file that others can read, as a mounted secret is.
-  const lookUp = config.password as (connection: object) => Promise<string>;
-  const password =
-    typeof config.password === 'string'
-      ? config.password
-      : await lookUp({ host, port, user, database }).catch(() => undefined);
-  return { dbname: pairs.join(' '), env: { ...process.env, PGPASSWORD: password } };
+}
+
+/** The file's mode is not checked, since Kubernetes mounts secrets readable. */
+export function passwordOf({ password, passfile, host, port, database, user }: Connection): string | undefined {
+  if (password || !existsSync(passfile)) return password;
+  const hosts = SOCKET_FOLDERS.includes(host) ? [host, 'localhost'] : [host];
+  return findPassword(readFileSync(passfile, 'utf8'), [hosts, [String(port)], [database], [user]]);
+}
+
+function serversOf(keywords: Keywords, needsNames: boolean): Server[] {
+  const list = (text: string | undefined): string[] => text?.split(',').map((item) => item.trim()) ?? [];
+  const [hosts, addresses, ports] = [list(keywords.host), list(keywords.hostaddr), list(keywords.port)];
+  const count = addresses.length || hosts.length || 1;
+  if (hosts.length > 0 && hosts.length !== count)
+    throw unusable('has unequal numbers of host and hostaddr', 'Give one hostaddr for each host.');
+  if (ports.length > 1 && ports.length !== count)
+    throw unusable('has unequal numbers of hosts and ports', 'Give one port for all hosts, or one for each.');
+  return Array.from({ length: count }, (_, i) => {
+    const [host, hostaddr, port] = [hosts[i], addresses[i] || undefined, (ports[i] ?? ports[0]) || '5432'];
+    if (!/^\d+$/.test(port) || Number(port) < 1 || Number(port) > 65_535)
+      throw unusable('has a port that is no number from 1 to 65535');
+    if (hostaddr && !isIP(hostaddr)) throw unusable('has a hostaddr that is no IP address', 'Give a name as host.');
+    if (hostaddr && !host && needsNames)
+      throw unusable('has sslmode=verify-full but no host', "Add the name in the server's certificate as host.");
+    return { host: host || hostaddr || 'localhost', hostaddr, port: Number(port) };
+  });
+}
+
+function localSockets(port: number): Server[] {
+  const sockets = SOCKET_FOLDERS.map((host) => ({ host, hostaddr: undefined, port }));
+  return sockets.filter((server) => existsSync(socketOf(server)!)).slice(0, 1);
+}
+
+function refuseUnsupported(keywords: Keywords, servers: Server[]): void {
+  const { gssencmode, requirepeer, sslcertmode, min_protocol_version = '3.0' } = keywords;
+  const features: [asked: unknown, name: string, remedy: string][] = [
+    [gssencmode === 'require', 'gssencmode=require', 'Encrypt with sslmode=verify-full instead.'],
+    [requirepeer && servers.some(socketOf), 'requirepeer', 'Use a socket in a folder that only the server can write.'],
+    [servers.some(({ host }) => host.startsWith('@')), 'an abstract socket', 'Use a socket in a folder.'],
+    [sslcertmode === 'require', 'sslcertmode=require', 'Have pg_hba.conf ask for the certificate instead.'],
+    [min_protocol_version !== '3.0', 'a min_protocol_version above 3.0', 'Leave it out.'],
+    [keywords.scram_client_key ?? keywords.scram_server_key, 'a SCRAM key', 'Give the password instead.'],
+  ];
+  for (const [asked, name, remedy] of features)
+    if (asked) throw unusable(`asks for ${name}, which is not supported`, remedy);
 }

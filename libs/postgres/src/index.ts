@@ -1,4 +1,5 @@
-export * from './connection-string';
+export * from './client-program';
+export { fromFile, readConnectionString } from './connection-string';
 export * from './quote';
 export * from './replication-stream';
 export * from './session';

@@ -1,12 +1,14 @@
 import type { Socket } from 'node:net';
 import type { Readable, Writable } from 'node:stream';
-import { WalbusError, explain, within } from '@walbus/errors';
-import { Client, type QueryResult, type QueryResultRow } from 'pg';
+import type { Client, QueryResult, QueryResultRow } from 'pg';
 import { from as copyFrom } from 'pg-copy-streams';
+import { chooseServer, shortfall } from './choose-server';
 import { type Connection, readConnectionString } from './connection-string';
 import { CopyOut } from './copy-out';
+import { cannotConnect, logIn } from './handshake';
 import { watchLiveness } from './liveness';
 import { Pipeline, Prepared, type Statement } from './pipeline';
+import { backendOf, expectWholeSession } from './pooler';
 import { literal } from './quote';
 
 /** Values must read and print alike on every server, and no limit meant for applications may cut replication short. */
@@ -51,29 +53,29 @@ export interface SessionOptions {
   /** On top of the fixed ones. Those that the server does not know are left out. */
   settings?: Record<string, string>;
   replication?: boolean;
-  /** With no settings at all, for a pooler's console. */
+  /** With no settings at all, so any pooler will do, and so will its console. */
   bare?: boolean;
   /** Ends the session, whatever it is doing. */
   signal?: AbortSignal;
 }
 
 export class Session {
+  /** The backend's. In a bare session it is the greeting's, which a pooler makes up. */
+  pid: number;
+  /** True if a pooler or proxy is in the way, which keeps the session whole. */
+  pooled = false;
   private readonly prepared = new Prepared();
   private lost: Error | undefined;
   private awaiting = (): boolean => false;
   private latest: Promise<unknown> = Promise.resolve();
 
   constructor(private readonly client: Client) {
+    this.pid = Reflect.get(client, 'processID') as number;
     client.on('error', (error) => (this.lost ??= error));
   }
 
   get socket(): Socket {
     return this.client.connection.stream as Socket;
-  }
-
-  /** As the greeting gave it. A pooler makes one up. */
-  get pid(): number {
-    return Reflect.get(this.client, 'processID') as number;
   }
 
   /** It is the server's turn. */
@@ -137,8 +139,20 @@ export class Session {
 
   /** Never waits for the server, which may be gone. */
   close(): void {
+    this.spoilBackend();
     this.client.end().catch(() => undefined);
     this.socket.destroy();
+  }
+
+  /** Like `close`, but whatever is under way fails as if the connection were lost. */
+  cut(): void {
+    this.spoilBackend();
+    this.socket.destroy();
+  }
+
+  /** A pooler drops a backend that is left in a transaction. It might pass an idle one on, with our settings. */
+  private spoilBackend(): void {
+    if (this.pooled) (this.client.connection as unknown as { query(text: string): void }).query('BEGIN');
   }
 
   /** Jobs may share a session, and the driver wants one query at a time. */
@@ -156,62 +170,44 @@ export class Session {
 }
 
 export async function connect(connectionString: string, options: SessionOptions): Promise<Session> {
-  const session = await findPrimary(connectionString, options);
-  const probing = (): SessionOptions => ({ name: options.name, signal: AbortSignal.timeout(PROBE_MS) });
-  if (!options.bare) watchLiveness(session, () => findPrimary(connectionString, probing()));
+  const find = async (own: SessionOptions): Promise<Session> =>
+    (await chooseServer(readConnectionString(connectionString), (candidate) => open(candidate, own))).session;
+  const session = await find(options);
+  if (!options.bare) watchLiveness(session, () => find({ name: options.name, signal: AbortSignal.timeout(PROBE_MS) }));
   return session;
 }
 
-async function findPrimary(connectionString: string, options: SessionOptions): Promise<Session> {
-  const { servers, ...connection } = readConnectionString(connectionString);
-  if (!servers) return negotiate(connection, options);
-  const failures: string[] = [];
-  for (const server of servers) {
-    try {
-      const session = await negotiate({ ...connection, ...server }, options);
-      if (!(await session.value('SELECT pg_catalog.pg_is_in_recovery()'))) return session;
-      session.close();
-      failures.push(`${server.host}:${server.port ?? 5432} is a standby`);
-    } catch (error) {
-      failures.push(explain(error).message);
-    }
-  }
-  throw new WalbusError(
-    `none of the servers is a primary that answers: ${failures.join('; ')}`,
-    'Start the primary, or promote a standby.',
+/** The server that a session would be opened on. */
+export async function locate(connection: Connection): Promise<Connection> {
+  const { session, chosen } = await chooseServer(connection, (candidate) =>
+    open(candidate, { name: 'walbus', bare: true }),
   );
+  session.close();
+  return chosen;
 }
 
-function negotiate(connection: Connection, options: SessionOptions): Promise<Session> {
-  return open(connection, options).catch((error: Error) => {
-    // In these modes libpq goes without TLS if it must. The driver does not.
-    const optional = ['prefer', 'allow'].includes(connection.sslmode);
-    if (!optional || !/does not support SSL|pg_hba\.conf/.test(error.message)) throw error;
-    return open({ ...connection, ssl: false }, options);
-  });
-}
-
-async function open(connection: Connection, options: SessionOptions): Promise<Session> {
-  const { name, settings, replication, signal } = options;
-  signal?.throwIfAborted();
-  const client = new Client({
-    connectionTimeoutMillis: 10_000,
-    keepAlive: true,
-    keepAliveInitialDelayMillis: 10_000,
-    ...connection,
-    application_name: name,
-    ...(replication && { replication: 'database' }),
-  });
-  const session = new Session(client);
-  // Not `close`: the driver never settles a connection attempt that it was told to end.
-  const cut = (): void => void session.socket.destroy();
+/** Gives the server's shortfall in place of a session, if it is not of the kind that is sought. */
+async function open(connection: Connection, options: SessionOptions): Promise<Session | string> {
+  const { name, settings, replication, bare, signal } = options;
+  const session = new Session(await logIn(connection, options));
+  const cut = (): void => session.cut();
   // The driver's own limit ends with the greeting.
   const limit = setTimeout(cut, PROBE_MS);
   signal?.addEventListener('abort', cut);
-  client.on('end', () => signal?.removeEventListener('abort', cut));
+  session.socket.on('close', () => signal?.removeEventListener('abort', cut));
   try {
-    await client.connect();
-    if (options.bare) return session;
+    signal?.throwIfAborted();
+    const fault = await shortfall(session, connection.target);
+    if (fault) session.close();
+    if (fault || bare) return fault ?? session;
+
+    const backend = await backendOf(session);
+    if (backend !== session.pid) {
+      const openWitness = async (): Promise<Session> => new Session(await logIn(connection, { name, signal }));
+      // A pooler that carries a replication connection at all gives it a walsender of its own.
+      if (!replication) await expectWholeSession(session, backend, openWitness);
+      [session.pid, session.pooled] = [backend, true];
+    }
     const wanted = Object.entries({ ...FIXED_SETTINGS, ...settings }).map(
       (pair) => `(${pair.map(literal).join(', ')})`,
     );
@@ -222,8 +218,7 @@ async function open(connection: Connection, options: SessionOptions): Promise<Se
     return session;
   } catch (error) {
     session.close();
-    const place = `cannot connect to database ${client.database} at ${client.host}:${client.port}`;
-    throw Object.assign(within(place, error), { cause: error });
+    throw cannotConnect(connection, error);
   } finally {
     clearTimeout(limit);
   }

@@ -97,7 +97,7 @@ export async function dumpStructure(
   const folder = await mkdtemp(join(tmpdir(), 'walbus-structure-'));
   try {
     const [archive, list] = [join(folder, 'archive'), join(folder, 'list')];
-    const { dbname, env } = await forClientProgram(subscription.dsn);
+    const { dbname, env } = await forClientProgram(subscription.dsn, folder);
     const run = (name: string, ...args: string[]): Promise<string> => program(name, args, env, signal);
     await run(
       'pg_dump',

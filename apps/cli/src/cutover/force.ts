@@ -55,10 +55,14 @@ export async function forcePromotion(to: Node, { from, kafka, pgbouncer, dryRun 
 async function checkGone(dsn: string, { instance, provider }: Link): Promise<void> {
   const writable = await withSession(
     dsn,
-    { name: 'walbus cutover', settings: SAFE_PATH },
-    async (session) =>
-      (await remoteNode(session)).instance === instance &&
-      session.value('SELECT NOT EXISTS (SELECT FROM walbus.fence WHERE whole)'),
+    // A provider that answers through a pooler is not gone.
+    { name: 'walbus cutover', bare: true },
+    (session) =>
+      session.transaction(async () => {
+        await session.run(`SET LOCAL search_path = ${SAFE_PATH.search_path}`);
+        if ((await remoteNode(session)).instance !== instance) return false;
+        return session.value('SELECT NOT EXISTS (SELECT FROM walbus.fence WHERE whole)');
+      }),
   ).catch(() => false);
   if (writable)
     throw new WalbusError(
