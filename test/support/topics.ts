@@ -44,3 +44,18 @@ export async function keyedRecords(site, topic) {
   await withKafka(site, 'consumer', read, { groupId: randomUUID(), maxWaitTimeInMs: 50 });
   return records;
 }
+
+/** Does what retention would to all that the topic holds now. */
+export const trim = (site, topic) =>
+  withKafka(site, 'admin', async (admin) => {
+    const [{ high }] = await admin.fetchTopicOffsets(topic);
+    await admin.deleteTopicRecords({ topic, partitions: [{ partition: 0, offset: high }] });
+  });
+
+/** The keys that fanout has sent for a table whose key is `id`, once the last of them is that one. */
+export const idsUpTo = (site, table, last) =>
+  until(`row ${last} of ${table}`, async () => {
+    const records = await keyedRecords(site, `${site.name}.public.${table}`);
+    const ids = records.map(({ key }) => JSON.parse(key).id);
+    return ids.at(-1) === last && ids;
+  });

@@ -61,7 +61,7 @@ export async function latestMark(
 ): Promise<MarkRecord> {
   const topic = setTopic(node, set.set);
   for (const began = Date.now(); Date.now() < began + PATIENCE_MS; await pause(100, signal)) {
-    const mark = (await bus.topics()).includes(topic) ? await lastRecord(bus, topic, isMark) : undefined;
+    const mark = (await bus.topics([topic])).includes(topic) ? await lastRecord(bus, topic, isMark) : undefined;
     if (mark && mark.instance !== instance) throw otherDatabase(topic, node);
     if (mark?.epoch === set.epoch && !mark.dropped) return mark;
   }

@@ -95,10 +95,12 @@ async function examine(session: Session, options: Options, findings: Finding[]):
   if (!options.kafka) return;
 
   const bus = new Bus(options.kafka);
-  const existing = await bus.topics();
+  // Asking about no topic still shows that the brokers can be used.
+  await bus.topics([]);
   if (!local || !provides) return;
   const sets = (await session.value<string[]>('SELECT ARRAY(SELECT set_name::text FROM walbus.replication_set)'))!;
   const plans = Object.values(planTopics(local.node, sets, options)).flat();
+  const existing = await bus.topics(plans.map(({ topic }) => topic));
   for (const { topic } of plans.filter((plan) => !existing.includes(plan.topic))) {
     findings.push({
       level: options.createTopics ? 'warning' : 'error',

@@ -21,5 +21,7 @@ test.each([
 test('reads lists and durations as people type them', () => {
   expect(read.brokers(' a:1, b:2,\n')).toEqual(['a:1', 'b:2']);
   expect(['20', '20s', '20 S', '0.5m'].map(read.duration)).toEqual([20_000, 20_000, 20_000, 30_000]);
-  expect(() => read.brokers('kafka')).toThrow('host:port');
+  expect(read.clusters('[::1]:1,[fe80::1%eth0]:2;a:3')).toEqual([['[::1]:1', '[fe80::1%eth0]:2'], ['a:3']]);
+  for (const wrong of ['kafka', '::1', '::1:9092', '[::1]', '[::1:9092', '[kafka]:9092'])
+    expect(() => read.brokers(wrong)).toThrow('host:port');
 });

@@ -1,6 +1,6 @@
 // Reads what people type after a flag.
 import type { Start } from '@walbus/bus';
-import { BROKER, NAME, type Offset, splitList } from '@walbus/records';
+import { BROKER, BROKER_FORM, NAME, type Offset, splitList } from '@walbus/records';
 import { InvalidArgumentError } from 'commander';
 import { z } from 'zod';
 
@@ -23,7 +23,7 @@ const listOf = (item: RegExp) =>
 
 export const name = reader(z.string().regex(NAME), 'a name of letters, digits, "_" and "-"');
 export const names = reader(listOf(NAME), 'names of letters, digits, "_" and "-", with commas between them');
-export const brokers = reader(listOf(BROKER), 'host:port, or several with commas between them');
+export const brokers = reader(listOf(BROKER), `${BROKER_FORM}, or several with commas between them`);
 export const port = reader(whole(0, 65535), 'a port from 0 to 65535');
 export const count = reader(whole(1, Number.MAX_SAFE_INTEGER), 'a whole number from 1');
 export const recordBytes = reader(whole(1000, 64_000_000), 'a number of bytes from 1000 to 64000000');

@@ -40,14 +40,19 @@ export class Outlet {
     this.flushing.catch(() => undefined);
   }
 
+  /** Until the flush in flight is acknowledged. */
+  drain(): Promise<void> {
+    return this.flushing;
+  }
+
   private async open(topic: string): Promise<Destination> {
     const { bus } = this;
     const { partitions, replicationFactor, retention, createTopics } = this.settings;
-    while (!createTopics && !(await bus.topics()).includes(topic))
+    while (!createTopics && !(await bus.topics([topic])).includes(topic))
       await this.guard.refused(
         new WalbusError(`topic ${topic} does not exist, or we may not see it`, 'Have it created.'),
       );
-    if (!(await bus.topics()).includes(topic)) {
+    if (!(await bus.topics([topic])).includes(topic)) {
       await bus.createTopics([
         { topic, partitions, replicationFactor, config: retention ? { 'retention.ms': String(retention) } : {} },
       ]);

@@ -1,3 +1,4 @@
+import { crc32c } from '@node-rs/crc32';
 import fc from 'fast-check';
 import { BatchWriter, readBatches } from './batch';
 
@@ -35,6 +36,29 @@ test('any flipped bit in the records is noticed', () => {
     const batch = batchOf(given, 0);
     batch[16 + (pick % (batch.length - 16))] ^= 1 << (pick % 8);
     expect(() => readBatches('t', batch, 0)).toThrow('damaged batch at offset 0');
+  });
+  fc.assert(property, { seed: 1 });
+});
+
+test('a reader gets past gaps, emptied batches, markers and Kafka transactions, and sees only plain records', () => {
+  const kinds = fc.constantFrom('plain', 'thinned', 'emptied', 'marker', 'transactional');
+  const property = fc.property(fc.array(fc.tuple(kinds, fc.nat(3)), { minLength: 1 }), (plan) => {
+    const expected = [];
+    let next = 0;
+    const batches = plan.map(([kind, gap]) => {
+      const base = next + gap;
+      const batch = batchOf(kind === 'emptied' ? [] : ['a'], base);
+      // Compaction keeps a batch's last offset, and here its codec, whatever records it takes out.
+      const lastDelta = ['thinned', 'emptied'].includes(kind) ? 4 : 0;
+      batch.writeInt32BE(lastDelta, 23);
+      batch.writeUInt16BE({ emptied: 1, marker: 0x30, transactional: 0x10 }[kind] ?? 0, 21);
+      batch.writeUInt32BE(crc32c(batch.subarray(21)), 17);
+      if (['plain', 'thinned'].includes(kind)) expected.push(base);
+      next = base + lastDelta + 1;
+      return batch;
+    });
+    const fetched = readBatches('t', Buffer.concat(batches), 0);
+    expect([fetched.messages.map(({ offset }) => offset), fetched.next]).toEqual([expected, next]);
   });
   fc.assert(property, { seed: 1 });
 });

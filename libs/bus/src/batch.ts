@@ -2,15 +2,20 @@
 // costs several times the CPU of everything else that a service does.
 import { crc32c } from '@node-rs/crc32';
 import { WalbusError } from '@walbus/errors';
-import { type Message, type Offset, type Span, copyBytes, Words } from '@walbus/records';
+import { type Message, type Offset, type Span, copyBytes, readRecord, Words } from '@walbus/records';
 import { CODECS, LZ4 } from './codecs';
 
 const HEADER_BYTES = 61;
 const LENGTH_END = 12;
 const ATTRIBUTES_AT = 21;
+const COUNT_AT = 57;
 
 const CONTROL = 0x20;
+const TRANSACTIONAL = 0x10;
 const CODEC = 0x07;
+
+/** A fetch of compressed batches may hold a thousand times its size, so it is unpacked this much at a time. */
+const UNPACKED_BYTES = 4 << 20;
 
 function varintBytes(value: number): number {
   return value < 0x40 ? 1 : value < 0x2000 ? 2 : value < 0x100000 ? 3 : value < 0x8000000 ? 4 : 5;
@@ -63,7 +68,7 @@ export class BatchWriter {
     batch.writeBigInt64BE(BigInt(now), 27);
     batch.writeBigInt64BE(BigInt(now), 35);
     batch.fill(0xff, 43, 57); // no producer id, epoch or sequence
-    batch.writeInt32BE(this.count, 57);
+    batch.writeInt32BE(this.count, COUNT_AT);
     batch.writeUInt32BE(crc32c(batch.subarray(ATTRIBUTES_AT)), 17);
     return batch;
   }
@@ -142,40 +147,62 @@ export interface Fetched {
   next: Offset;
   /** When the first of them was written. */
   writtenAt?: number;
+  /** The topic no longer has the offset that was asked for, and `next` is its oldest. */
+  gone?: boolean;
 }
 
 const damaged = (topic: string, offset: number, cause = ''): WalbusError =>
   new WalbusError(
     `topic ${topic} has a damaged batch at offset ${offset}${cause}`,
-    "Check the broker's disk, and who writes to the topic.",
+    "Check the broker's disk, who writes to the topic, and that its message.format.version is 0.11 or later.",
   );
 
-/** The messages from `from` on. A broker may cut the last batch short. */
-export function readBatches(topic: string, bytes: Buffer, from: Offset): Fetched {
+/** The messages from `from` on. A broker may cut the last batch short. `rest` is what goes on at `next`, if it is not all read. */
+export function readBatches(topic: string, bytes: Buffer, from: Offset): Fetched & { rest?: Buffer } {
   const fetched: Fetched = { messages: [], next: from };
-  for (let at = 0, end; at + HEADER_BYTES <= bytes.length; at = end) {
+  for (let at = 0, unpacked = 0, end; at + HEADER_BYTES <= bytes.length; at = end) {
     const base = Number(bytes.readBigInt64BE(at));
     end = at + LENGTH_END + bytes.readUInt32BE(at + 8);
     if (end > bytes.length) break;
+    if (unpacked >= UNPACKED_BYTES && fetched.next > from) return { ...fetched, rest: bytes.subarray(at) };
     const batch = bytes.subarray(at, end);
     if (batch.length < HEADER_BYTES || batch[16] !== 2) throw damaged(topic, base);
     if (batch.readUInt32BE(17) !== crc32c(batch.subarray(ATTRIBUTES_AT))) throw damaged(topic, base);
     const attributes = batch.readUInt16BE(ATTRIBUTES_AT);
     fetched.next = Math.max(fetched.next, base + batch.readInt32BE(23) + 1) as Offset;
-    if (attributes & CONTROL) continue;
-    fetched.writtenAt ??= Number(batch.readBigInt64BE(35));
+    const time = Number(batch.readBigInt64BE(35));
+    if (time >= 0) fetched.writtenAt ??= time;
+    // Compaction may leave a batch without records.
+    if (attributes & CONTROL || batch.readInt32BE(COUNT_AT) === 0) continue;
     const decompress = CODECS[attributes & CODEC];
     if (!decompress)
       throw new WalbusError(`topic ${topic} is compressed with an unknown codec`, 'Change its compression.type.');
+    const messages = attributes & TRANSACTIONAL ? [] : fetched.messages;
     try {
-      readRecords(decompress(batch.subarray(HEADER_BYTES)), base, from, fetched.messages);
+      const records = decompress(batch.subarray(HEADER_BYTES));
+      unpacked += records.length;
+      readRecords(records, base, from, messages);
     } catch (error) {
       throw damaged(topic, base, `: ${(error as Error).message}`);
     }
+    if (attributes & TRANSACTIONAL)
+      for (const message of messages) if (isMisplaced(topic, message)) fetched.messages.push(message);
   }
   // The first batch always comes whole. Asking again would give the same.
   if (bytes.length > 0 && fetched.next === from) throw damaged(topic, from);
   return fetched;
+}
+
+/**
+ * walbus writes no Kafka transactions, so no record of one counts, whether it is open, committed or aborted. Only one
+ * that lies at a wrong offset is passed on: readers ignore it too, but learn from it that the topic is a copy.
+ */
+function isMisplaced(topic: string, message: Message): boolean {
+  try {
+    return readRecord(topic, message, true) === 'deposed';
+  } catch {
+    return false;
+  }
 }
 
 function readRecords(bytes: Buffer, base: number, from: Offset, messages: Message[]): void {

@@ -1,15 +1,31 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { WalbusError, explain } from '@walbus/errors';
 import { GapError, type Message, type Offset } from '@walbus/records';
-import { type BrokerMetadata, ConfigResourceTypes } from 'kafkajs';
 import { type Fetched, readBatches } from './batch';
-import { Link } from './link';
-import { check, fetchRequest, produceRequest } from './requests';
 import type { Brokers } from './security';
-import type { TopicPlan } from './topic-plan';
+import {
+  CODES,
+  EARLIEST,
+  LATEST,
+  Link,
+  type TopicConfig,
+  type TopicPlan,
+  configsRequest,
+  createTopics,
+  fetchRequest,
+  offsetRequest,
+  offsetsOfGroups,
+  produceRequest,
+  refusal,
+} from './wire';
 
 const FETCH_BYTES = 1 << 20;
 const RETRY_MS = [20, 100, 300, 600, 1000];
+/** Many times the window over which Kafka measures a quota, since other readers may use it up first. */
+const STARVED_MS = 120_000;
+const CONFIGS = ['cleanup.policy', 'max.message.bytes', 'retention.ms'];
+/** A broker does not say whether a topic that is closed to us exists. */
+const ABSENT = [CODES.unknownTopic, CODES.invalidTopic, CODES.topicDenied];
 
 export interface Range {
   oldest: Offset;
@@ -21,6 +37,8 @@ export interface Range {
 export class Bus {
   private current: Link | undefined;
   private closed = false;
+  /** The batches of the last fetch that were left compressed, for a reader that goes on from there. */
+  private unread: { topic: string; from: Offset; batches: Buffer } | undefined;
 
   constructor(
     readonly brokers: Brokers,
@@ -36,72 +54,67 @@ export class Bus {
     this.current?.close();
   };
 
-  topics(): Promise<string[]> {
-    return this.read((link) =>
-      link.use(async (cluster) => {
-        // Whatever its types say, kafkajs gives null when each broker has failed.
-        const metadata = (await cluster.metadata()) as BrokerMetadata | null;
-        if (!metadata) throw link.lost();
-        return metadata.topicMetadata.map(({ topic }) => topic);
-      }),
-    );
+  /** Those of the topics that exist and that we may see. Leave them out only where all of the cluster's are needed. */
+  async topics(among?: string[]): Promise<string[]> {
+    return [...(await this.survey(among)).keys()];
   }
 
-  async createTopics(plans: TopicPlan[]): Promise<void> {
-    const topics = plans.map(({ topic, partitions = 1, replicationFactor, config }) => ({
-      topic,
-      numPartitions: partitions,
-      replicationFactor,
-      configEntries: Object.entries(config).map(([name, value]) => ({ name, value })),
-    }));
-    await this.read((link) => link.administer((admin) => admin.createTopics({ topics, waitForLeaders: false })));
+  /** The same, each with the reason why it cannot be read now, if there is one. */
+  async survey(among?: string[]): Promise<Map<string, WalbusError | undefined>> {
+    const { topics } = await this.read((link) => link.metadata(among ?? 'all'));
+    const found = new Map<string, WalbusError | undefined>();
+    for (const [topic, { code, leaders }] of topics) {
+      if (ABSENT.includes(code)) continue;
+      found.set(topic, leaders[0] ? undefined : refusal(this.brokers, topic, code || CODES.noLeader));
+    }
+    return found;
+  }
+
+  createTopics(plans: TopicPlan[]): Promise<void> {
+    return this.read((link) => createTopics(link, plans));
   }
 
   partitions(topic: string): Promise<number> {
-    return this.read((link) =>
-      link.use(async (cluster) => {
-        await cluster.addTargetTopic(topic);
-        return cluster.findTopicPartitionMetadata(topic).length;
-      }),
-    );
+    return this.read(async (link) => (await link.leaders(topic)).length);
   }
 
   async range(topic: string): Promise<Range> {
-    return {
-      oldest: await this.offset(topic, { fromBeginning: true }),
-      end: await this.end(topic),
-    };
+    return { oldest: await this.offset(topic, EARLIEST), end: await this.end(topic) };
   }
 
-  end(topic: string): Promise<Offset> {
-    return this.offset(topic, { fromBeginning: false });
+  end(topic: string, partition = 0): Promise<Offset> {
+    return this.offset(topic, LATEST, partition);
   }
 
   /** The first offset written at or after that time, if there is one. */
   async offsetAt(topic: string, time: Date): Promise<Offset | undefined> {
-    const offset = await this.offset(topic, { fromTimestamp: Math.max(time.getTime(), 0) });
+    const offset = await this.offset(topic, Math.max(time.getTime(), 0));
     return offset < 0 ? undefined : offset;
   }
 
   /** Gives the offset at which the batch landed. Never repeats a request: its first copy might still arrive. */
-  async produce(topic: string, batch: Buffer): Promise<Offset> {
-    const request = produceRequest([{ topic, partition: 0, batch }]);
-    const read = (payload: Buffer): Offset => {
-      const [landed] = request.read(payload);
-      check(landed!.code);
-      return landed!.offset;
-    };
-    return this.link().send(topic, { ...request, read });
+  produce(topic: string, batch: Buffer): Promise<Offset> {
+    return this.once(async (link) => {
+      const { landed } = await link.sendToLeader(topic, produceRequest([{ topic, partition: 0, batch }]));
+      const { code, detail, offset } = landed[0]!;
+      if (code !== 0) throw refusal(this.brokers, topic, code, detail);
+      return offset;
+    });
   }
 
   /** Skips to the oldest record if `from` is gone; the reading rules tell whether anything that matters went with it. */
   async fetch(topic: string, from: Offset, waitMs = 0, maxBytes = FETCH_BYTES): Promise<Fetched> {
-    const bytes = await this.read((link) => link.send(topic, fetchRequest(topic, from, maxBytes, waitMs)));
-    if (bytes) return readBatches(topic, bytes, from);
+    const kept = this.unread?.topic === topic && this.unread.from === from ? this.unread.batches : undefined;
+    const batches = kept ?? (await this.fetchBatches(topic, from, waitMs, maxBytes));
+    if (batches) {
+      const { rest, ...fetched } = readBatches(topic, batches, from);
+      this.unread = rest && { topic, from: fetched.next, batches: rest };
+      return fetched;
+    }
     const { oldest, end } = await this.range(topic);
     if (from > end)
       throw new GapError(topic, `it ends at offset ${end}, but was read up to ${from}, so it was cut or created anew`);
-    return { messages: [], next: Math.max(from, oldest) as Offset };
+    return { messages: [], next: Math.max(from, oldest) as Offset, gone: from < oldest };
   }
 
   /** The messages from `from` up to `end`, a fetch at a time. */
@@ -119,65 +132,43 @@ export class Bus {
       topic,
       partitions: [{ partition: 0, offset: String(offset) }],
     }));
-    await this.link().use(async (cluster) => {
-      await cluster.addMultipleTargetTopics(Object.keys(offsets));
-      const coordinator = await cluster.findGroupCoordinator({ groupId });
-      await coordinator.offsetCommit({ groupId, groupGenerationId: -1, memberId: '', topics });
-    });
-  }
-
-  describeTopics(
-    topics: string[],
-  ): Promise<Map<string, { partitions: number; config: Partial<Record<string, string>> }>> {
-    const resources = topics.map((name) => ({ type: ConfigResourceTypes.TOPIC, name }));
-    return this.read((link) =>
-      link.administer(async (admin) => {
-        const metadata = await admin.fetchTopicMetadata({ topics });
-        const described = await admin.describeConfigs({ resources, includeSynonyms: false });
-        return new Map(
-          described.resources.map(({ resourceName, configEntries }) => {
-            const partitions = metadata.topics.find(({ name }) => name === resourceName)!.partitions.length;
-            return [
-              resourceName,
-              {
-                partitions,
-                config: Object.fromEntries(configEntries.map((entry) => [entry.configName, entry.configValue])),
-              },
-            ];
-          }),
-        );
-      }),
+    await this.once(async (link) =>
+      (await link.coordinator(groupId)).offsetCommit({ groupId, groupGenerationId: -1, memberId: '', topics }),
     );
   }
 
-  /** Each group's committed offset in each topic's first partition. */
-  groupOffsets(): Promise<[group: string, offsets: Record<string, number>][]> {
-    return this.link().administer(async (admin) => {
-      const found: [string, Record<string, number>][] = [];
-      for (const { groupId } of (await admin.listGroups()).groups) {
-        const topics = await admin.fetchOffsets({ groupId });
-        const offsets = topics.map(({ topic, partitions }) => [topic, Number(partitions[0]?.offset ?? -1)] as const);
-        found.push([groupId, Object.fromEntries(offsets.filter(([, offset]) => offset >= 0))]);
-      }
-      return found;
+  /** Fails unless each of them can be used. */
+  describeTopics(topics: string[]): Promise<Map<string, { partitions: number; config: TopicConfig['config'] }>> {
+    return this.read(async (link) => {
+      await link.metadata(topics);
+      const described = (await this.configs(link, topics)).map(async ({ topic, code, config }) => {
+        const leaders = await link.leaders(topic);
+        if (code !== 0 || !leaders[0]) throw refusal(this.brokers, topic, code || CODES.noLeader);
+        return [topic, { partitions: leaders.length, config }] as const;
+      });
+      return new Map(await Promise.all(described));
     });
   }
 
-  private offset(topic: string, which: { fromBeginning: boolean } | { fromTimestamp: number }): Promise<Offset> {
-    return this.read((link) =>
-      link.use(async (cluster) => {
-        await cluster.addTargetTopic(topic);
-        const [found] = await cluster.fetchTopicsOffset([{ topic, partitions: [{ partition: 0 }], ...which }]);
-        return Number(found!.partitions[0]!.offset) as Offset;
-      }),
+  /** The retention.ms of each topic whose settings we may see. */
+  async retentions(topics: string[]): Promise<Map<string, number>> {
+    const configs = await this.once((link) => this.configs(link, topics));
+    return new Map(
+      configs.flatMap(({ topic, code, config }) => (code ? [] : [[topic, Number(config['retention.ms'])]])),
     );
+  }
+
+  /** Each group's committed offset in the first partition of those topics. */
+  async groupOffsets(topics: string[]): Promise<[group: string, offsets: [topic: string, offset: number][]][]> {
+    const groups = await this.once((link) => offsetsOfGroups(link, topics));
+    return groups.map(([group, offsets]) => [group, [...offsets].map(([topic, { offset }]) => [topic, offset])]);
   }
 
   /** What is safe to repeat rides out a change of leader, or a topic that is just being created. */
   async read<T>(work: (link: Link) => Promise<T>): Promise<T> {
     for (let tries = 0; ; tries++) {
       try {
-        return await work(this.link());
+        return await this.once(work);
       } catch (error) {
         const passing = explain(error).transient && tries < RETRY_MS.length;
         if (this.closed || !(passing || this.brokers.persist?.(explain(error)))) throw error;
@@ -186,9 +177,39 @@ export class Bus {
     }
   }
 
-  link(): Link {
+  async once<T>(work: (link: Link) => Promise<T>): Promise<T> {
     if (this.closed) throw new WalbusError('the connection to Kafka was closed', 'Open a new one.', true);
-    if (!this.current || this.current.broken) this.current = new Link(this.brokers);
-    return this.current;
+    const link = this.current?.broken === false ? this.current : (this.current = new Link(this.brokers));
+    return link.use(() => work(link));
+  }
+
+  /** Gives nothing if the topic has no such offset. A quota is waited out, so that "no records" means that there are none. */
+  private fetchBatches(topic: string, from: Offset, waitMs: number, maxBytes: number): Promise<Buffer | undefined> {
+    const request = fetchRequest(topic, from, maxBytes, waitMs);
+    return this.read(async (link) => {
+      for (let throttledMs = 0; throttledMs < STARVED_MS;) {
+        const { code, batches, throttleMs } = await link.sendToLeader(topic, request);
+        if (code === CODES.offsetOutOfRange) return undefined;
+        if (code !== 0) throw refusal(this.brokers, topic, code);
+        if (batches?.length || throttleMs === 0) return batches ?? Buffer.alloc(0);
+        throttledMs += throttleMs;
+      }
+      throw new WalbusError(
+        `Kafka's quota has let nothing of topic ${topic} through for ${STARVED_MS / 1000} s`,
+        'Raise consumer_byte_rate for this user, or for client id walbus: ten seconds of it must hold the largest batch.',
+      );
+    });
+  }
+
+  private offset(topic: string, time: number, partition = 0): Promise<Offset> {
+    return this.read(async (link) => {
+      const { code, offset } = await link.sendToLeader(topic, offsetRequest(topic, partition, time), partition);
+      if (code !== 0) throw refusal(this.brokers, topic, code);
+      return offset;
+    });
+  }
+
+  private async configs(link: Link, topics: string[]): Promise<TopicConfig[]> {
+    return (await link.send(await link.anyBroker(), configsRequest(topics, CONFIGS))).topics;
   }
 }

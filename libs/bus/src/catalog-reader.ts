@@ -18,8 +18,8 @@ export class CatalogReader {
   async at(version: number): Promise<Catalog> {
     const topic = catalogTopic(this.node);
     while ((this.entries.at(-1)?.version ?? 0) < version) {
-      const { messages, next } = await this.bus.fetch(topic, this.offset, WAIT_MS);
-      if (messages.length === 0 && next > this.offset) throw new GapError(topic, 'its old versions have been removed');
+      const { messages, next, gone } = await this.bus.fetch(topic, this.offset, WAIT_MS);
+      if (gone) throw new GapError(topic, 'its old versions have been removed');
       for (const record of messages.map((message) => readRecord(topic, message))) {
         if (typeof record === 'string' || record.kind !== 'catalog') continue;
         this.parts = [...(record.part === 0 ? [] : this.parts), ...record.tables];

@@ -1,34 +1,14 @@
 // Membership of a consumer group in which one member at a time does all the work, and the others stand by.
 import { setTimeout as sleep } from 'node:timers/promises';
 import { WalbusError } from '@walbus/errors';
-import { AssignerProtocol, type Broker } from 'kafkajs';
 import { Bus } from './bus';
 import type { Brokers } from './security';
+import { AssignerProtocol, type Broker, type Committed, type Failure, committedOffsets } from './wire';
 
 const SESSION_MS = 10_000;
 const HEARTBEAT_MS = 500;
 const LEAVE_MS = 2000;
 const REJOIN = ['REBALANCE_IN_PROGRESS', 'ILLEGAL_GENERATION', 'UNKNOWN_MEMBER_ID'];
-
-export interface Committed {
-  offset: number;
-  metadata: string;
-}
-
-interface Joined {
-  generationId: number;
-  leaderId: string;
-  memberId: string;
-  members: { memberId: string; memberMetadata: Buffer }[];
-}
-
-/** What kafkajs's types leave out. */
-interface Coordinator extends Broker {
-  joinGroup(request: object): Promise<Joined>;
-  syncGroup(request: object): Promise<{ memberAssignment: Buffer }>;
-  heartbeat(request: object): Promise<unknown>;
-  leaveGroup(request: object): Promise<unknown>;
-}
 
 export class GroupLost extends WalbusError {
   constructor(id: string) {
@@ -46,9 +26,9 @@ export class Group {
   private expiry: NodeJS.Timeout | undefined;
 
   constructor(
-    brokers: Brokers,
-    private readonly id: string,
-    private readonly topics: string[],
+    readonly brokers: Brokers,
+    readonly id: string,
+    readonly topics: string[],
   ) {
     this.bus = new Bus(brokers, this.signal);
   }
@@ -81,15 +61,8 @@ export class Group {
     this.signal.throwIfAborted();
   }
 
-  async committed(): Promise<Map<string, Committed>> {
-    const topics = this.topics.map((topic) => ({ topic, partitions: [{ partition: 0, offset: '' }] }));
-    const answer = await this.ask((coordinator) => coordinator.offsetFetch({ groupId: this.id, topics }));
-    return new Map(
-      answer!.responses.flatMap(({ topic, partitions }) => {
-        const { offset, metadata } = partitions[0] as { offset: string; metadata?: string | null };
-        return Number(offset) < 0 ? [] : [[topic, { offset: Number(offset), metadata: metadata ?? '' }]];
-      }),
-    );
+  committed(): Promise<Map<string, Committed>> {
+    return this.bus.read(async (link) => committedOffsets(await link.coordinator(this.id), this.id, this.topics));
   }
 
   async commit(offsets: Map<string, Committed>): Promise<void> {
@@ -132,7 +105,7 @@ export class Group {
   private async join(): Promise<void> {
     const { id: groupId, topics } = this;
     const { MemberAssignment, MemberMetadata } = AssignerProtocol;
-    const round = async (coordinator: Coordinator): Promise<boolean> => {
+    const round = async (coordinator: Broker): Promise<boolean> => {
       const metadata = MemberMetadata.encode({ version: 0, topics, userData: Buffer.of(Number(this.working)) });
       const { generationId, leaderId, memberId, members } = await coordinator.joinGroup({
         groupId,
@@ -159,22 +132,19 @@ export class Group {
   }
 
   /** Undefined if the group has moved on without us. */
-  private ask<T>(request: (coordinator: Coordinator) => Promise<T>): Promise<T | undefined> {
-    return this.bus.read((link) =>
-      link.use(async (cluster) => {
-        await cluster.addMultipleTargetTopics(this.topics);
-        try {
-          return await request((await cluster.findGroupCoordinator({ groupId: this.id })) as Coordinator);
-        } catch (error) {
-          const { type = '' } = error as { type?: string };
-          if (!REJOIN.includes(type)) throw error;
-          if (type !== 'UNKNOWN_MEMBER_ID') return undefined;
-          // Another member may have worked meanwhile.
-          if (this.working) this.end(new GroupLost(this.id));
-          this.memberId = '';
-          return undefined;
-        }
-      }),
-    );
+  private ask<T>(request: (coordinator: Broker) => Promise<T>): Promise<T | undefined> {
+    return this.bus.read(async (link) => {
+      try {
+        return await request(await link.coordinator(this.id));
+      } catch (error) {
+        const { type = '' } = error as Failure;
+        if (!REJOIN.includes(type)) throw error;
+        if (type !== 'UNKNOWN_MEMBER_ID') return undefined;
+        // Another member may have worked meanwhile.
+        if (this.working) this.end(new GroupLost(this.id));
+        this.memberId = '';
+        return undefined;
+      }
+    });
   }
 }

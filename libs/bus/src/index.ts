@@ -5,8 +5,10 @@ export * from './reports';
 export * from './seek';
 export * from './group';
 export * from './catalog-reader';
+export * from './offset-copies';
 export * from './producer';
 export * from './start';
 
 export { type Brokers, configureSecurity, parseProperties, readProperties } from './security';
 export * from './topic-plan';
+export { type Committed, type TopicPlan, isDenial } from './wire';

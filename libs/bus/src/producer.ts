@@ -1,15 +1,14 @@
 // Writes keyed records to topics with several partitions. Each partition has one batch in flight at most, and only one
 // that the broker has answered is sent again. So records land in order, or the whole flush fails.
-import { WalbusError, within } from '@walbus/errors';
-import { createErrorFromCode } from 'kafkajs/src/protocol/error';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { WalbusError } from '@walbus/errors';
+import type { Offset } from '@walbus/records';
 import { BatchWriter } from './batch';
 import type { Bus } from './bus';
-import { leaderOf, sendTo } from './link';
-import { type Addressed, type Landed, produceRequest } from './requests';
+import { type Address, type Addressed, CODES, type Landed, nameOf, produceRequest, refusal } from './wire';
 
 const BATCH_BYTES = 900_000;
 const MAX_SPARES = 16;
-const MESSAGE_TOO_LARGE = 10;
 
 /** Where Kafka's Java producer puts that key: Austin Appleby's MurmurHash2 with Kafka's seed. */
 export function partitionOf(key: Buffer, partitions: number): number {
@@ -43,6 +42,7 @@ export class Producer {
   /** By topic and partition. */
   private waiting = new Map<string, (BatchWriter[] | undefined)[]>();
   private spares: BatchWriter[] = [];
+  private throttledUntil = 0;
 
   constructor(
     private readonly bus: Bus,
@@ -80,27 +80,39 @@ export class Producer {
         const refused = new Set(failed.map(({ topic, partition }) => `${topic} ${partition}`));
         round = round.filter(({ topic, partition }) => refused.has(`${topic} ${partition}`));
         await this.guard.refused(this.explain(failed[0]));
-        // The leader may have changed.
-        this.bus.link().close();
       }
     }
   }
 
-  private explain({ topic, code }: Landed): WalbusError {
-    if (code === MESSAGE_TOO_LARGE)
+  private explain({ topic, code, detail }: Landed): WalbusError {
+    if (code === CODES.messageTooLarge)
       return new WalbusError(`a record is too large for topic ${topic}`, "Raise that topic's max.message.bytes.");
-    return within(`topic ${topic}`, this.bus.link().explain(createErrorFromCode(code)));
+    return refusal(this.bus.brokers, topic, code, detail);
   }
 
   private send(batches: Addressed[]): Promise<Landed[]> {
-    return this.bus.link().use(async (cluster) => {
-      await cluster.addMultipleTargetTopics(batches.map(({ topic }) => topic));
-      const leaders = batches.map(({ topic, partition }) => leaderOf(cluster, topic, partition));
+    return this.bus.once(async (link) => {
+      const landed: Landed[] = [];
+      const shares = new Map<string, { leader: Address; own: Addressed[] }>();
+      for (const batch of batches) {
+        const { topic, partition } = batch;
+        const leader = (await link.leaders(topic))[partition];
+        if (!leader) landed.push({ topic, partition, code: CODES.noLeader, offset: -1 as Offset, detail: '' });
+        else if (shares.has(nameOf(leader))) shares.get(nameOf(leader))!.own.push(batch);
+        else shares.set(nameOf(leader), { leader, own: [batch] });
+      }
+      // The connection would wait for a quota too, but only after the guard has been asked.
+      const waitMs = this.throttledUntil - performance.now();
+      if (waitMs > 0) await sleep(waitMs, undefined, { ref: false });
       this.guard.check();
-      const sent = [...new Set(leaders)].map((leader) =>
-        sendTo(cluster, leader, produceRequest(batches.filter((_, i) => leaders[i] === leader))),
-      );
-      return (await Promise.all(sent)).flat();
+      const sent = [...shares.values()].map(({ leader, own }) => link.send(leader, produceRequest(own)));
+      for (const answer of await Promise.all(sent)) {
+        landed.push(...answer.landed);
+        this.throttledUntil = Math.max(this.throttledUntil, performance.now() + answer.throttleMs);
+      }
+      // A leader may have changed.
+      if (landed.some(({ code }) => code !== 0)) link.forget();
+      return landed;
     });
   }
 }

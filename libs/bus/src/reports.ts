@@ -57,12 +57,18 @@ export type SubscriberReport = z.infer<typeof SubscriberReport>;
 
 export type Reported = Omit<z.input<typeof SubscriberReport>, 'v' | 'kind' | 'time'>;
 
-async function send(bus: Bus, node: string, key: string, fields: object): Promise<void> {
-  const body = Buffer.from(JSON.stringify({ v: FORMAT_VERSION, time: new Date().toISOString(), ...fields }));
+/** By key. */
+export async function sendRecords(bus: Bus, node: string, records: Map<string, object>): Promise<void> {
   const batch = new BatchWriter();
-  batch.addKeyed(Buffer.from(key), body, '');
+  for (const [key, fields] of records) {
+    const body = Buffer.from(JSON.stringify({ v: FORMAT_VERSION, time: new Date().toISOString(), ...fields }));
+    batch.addKeyed(Buffer.from(key), body, '');
+  }
   await bus.produce(statusTopic(node), batch.finish(Date.now()));
 }
+
+const send = (bus: Bus, node: string, key: string, fields: object): Promise<void> =>
+  sendRecords(bus, node, new Map([[key, fields]]));
 
 export function sendReport(bus: Bus, provider: string, fields: Reported): Promise<void> {
   return send(bus, provider, `subscriber/${fields.node}/${encodeURIComponent(fields.subscription)}`, {
@@ -81,7 +87,7 @@ export function sendDecoderReport(
 }
 
 /** Gives undefined for anything else that the topic may hold. */
-const reader =
+export const reader =
   <T>(schema: z.ZodType<T>) =>
   ({ value }: Message): T | undefined => {
     try {

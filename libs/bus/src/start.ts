@@ -33,13 +33,20 @@ const beginsWell = (record: LaneRecord): record is LaneRecord => record.kind !==
 
 /** The latest mark of each set. They must be of one lane, since only there is there one order. */
 export async function latestMarks(bus: Bus, node: string, sets: string[]): Promise<MarkRecord[]> {
-  const topics = await bus.topics();
+  const topics = await bus.topics(sets.map((set) => setTopic(node, set)));
   const marks: MarkRecord[] = [];
   for (const set of sets) {
     const topic = setTopic(node, set);
     const mark = topics.includes(topic) ? await lastRecord(bus, topic, isMark) : undefined;
+    if (!mark && topics.includes(topic) && (await bus.range(topic)).oldest > 0) {
+      throw new WalbusError(
+        `topic ${topic} has lost its records, and its decoder has written no mark since`,
+        'Check that the decoder runs, and that the retention is longer than its outages.',
+        true,
+      );
+    }
     if (!mark) {
-      const known = topics.filter((each) => parseTopic(each)?.set).sort();
+      const known = (await bus.topics().catch(() => [])).filter((each) => parseTopic(each)?.set).sort();
       const listed =
         known.length > 0 ? ` This cluster has: ${known.slice(0, 12).join(', ')}${known.length > 12 ? ', …' : ''}.` : '';
       throw new WalbusError(
@@ -99,6 +106,17 @@ export async function startingPosition(bus: Bus, node: string, sets: string[], s
   // A transaction that one topic no longer has would come torn.
   const gone = firsts.map(({ prev }) => (prev ? parseLsn(prev) : NO_LSN)).reduce(maxLsn);
   return position(epoch, gone, firsts.map(positionAt));
+}
+
+/** The gap, if transactions since that time may be gone. */
+export async function gapSince(bus: Bus, node: string, sets: string[], time: string): Promise<GapError | undefined> {
+  try {
+    await startingPosition(bus, node, sets, { at: 'time', time, complete: true });
+    return undefined;
+  } catch (error) {
+    if (error instanceof GapError) return error;
+    throw error;
+  }
 }
 
 /** The record at that offset or, within a transaction, its first. */

@@ -2,6 +2,7 @@
 import { WalbusError } from '@walbus/errors';
 import { catalogTopic, setTopic, statusTopic } from '@walbus/records';
 import type { Bus } from './bus';
+import type { TopicPlan } from './wire';
 
 /** For a record's fields other than its changes, and its batch's. With the default record size, Kafka's default limit. */
 const ENVELOPE_BYTES = 148_588;
@@ -12,13 +13,6 @@ export interface TopicOptions {
   /** In milliseconds. */
   retention?: number;
   createTopics?: boolean;
-}
-
-export interface TopicPlan {
-  topic: string;
-  partitions?: number;
-  replicationFactor?: number;
-  config: Record<string, string>;
 }
 
 export function planTopics(
@@ -47,12 +41,14 @@ export function planTopics(
 
 export async function topicFaults(bus: Bus, plans: TopicPlan[]): Promise<WalbusError[]> {
   const found = await bus.describeTopics(plans.map(({ topic }) => topic));
+  // A shell would take the brackets of an IPv6 address for a pattern.
+  const server = bus.brokers[0]?.replace(/^\[.*/, "'$&'");
   return plans.flatMap(({ topic, config: wanted }) => {
     const { partitions, config } = found.get(topic)!;
     const fault = (cause: string, name: string): WalbusError =>
       new WalbusError(
         `topic ${topic} ${cause}`,
-        `Run: kafka-configs.sh --bootstrap-server ${bus.brokers[0]} --alter --topic ${topic} --add-config ${name}=${wanted[name]}`,
+        `Run: kafka-configs.sh --bootstrap-server ${server} --alter --topic ${topic} --add-config ${name}=${wanted[name]}`,
       );
     const isLog = wanted['cleanup.policy'] === 'delete';
     return [
@@ -74,7 +70,7 @@ export async function topicFaults(bus: Bus, plans: TopicPlan[]): Promise<WalbusE
 }
 
 export async function ensureTopics(bus: Bus, plans: TopicPlan[], { createTopics = true }: TopicOptions): Promise<void> {
-  const existing = await bus.topics();
+  const existing = await bus.topics(plans.map(({ topic }) => topic));
   const missing = plans.filter(({ topic }) => !existing.includes(topic));
   if (missing[0] && !createTopics) {
     throw new WalbusError(

@@ -1,7 +1,8 @@
 /** What node, set and lane names may be: they become parts of topic names. */
 export const NAME = /^[A-Za-z0-9_-]+$/;
 
-export const BROKER = /^[^/@]+:\d{1,5}$/;
+export const BROKER = /^(?:\[[\da-f.]*:[\da-f:.]+(?:%[\w.-]+)?\]|[^\s/@:[\]]+):\d{1,5}$/i;
+export const BROKER_FORM = 'host:port, with an IPv6 address in brackets as in [::1]:9092';
 
 /** Names or addresses, as people list them. */
 export const splitList = (text: string): string[] => text.split(/[\s,]+/).filter(Boolean);

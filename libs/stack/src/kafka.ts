@@ -31,6 +31,12 @@ async function kafkaProgram(main: string, args: string[]): Promise<Child> {
 /** Further listeners, settings and arguments for formatting, on top of the plain ones. */
 type Extra = Partial<Record<'listeners' | 'advertised' | 'settings' | 'format', string[]>>;
 
+interface Quorum {
+  cluster: string;
+  /** The addresses of the nodes whose ids count from 1. */
+  controllers: string[];
+}
+
 /** A throwaway broker on loopback. */
 export class Kafka {
   private broker!: Child;
@@ -38,6 +44,7 @@ export class Kafka {
   private constructor(
     readonly folder: string,
     readonly address: string,
+    private readonly quorum: Quorum,
   ) {}
 
   static async start(extra: Extra = {}): Promise<Kafka> {
@@ -48,18 +55,20 @@ export class Kafka {
   static async cluster(brokers: Extra[]): Promise<Kafka[]> {
     const controllers = await Promise.all(brokers.map(async () => `127.0.0.1:${await freePort()}`));
     const cluster = randomBytes(16).toString('base64url');
-    return Promise.all(brokers.map((extra, i) => Kafka.join(cluster, controllers, i + 1, extra)));
+    return Promise.all(brokers.map((extra, i) => Kafka.join({ cluster, controllers }, i + 1, extra)));
   }
 
-  private static async join(cluster: string, controllers: string[], id: number, extra: Extra): Promise<Kafka> {
-    const kafka = new Kafka(scratchFolder(), `127.0.0.1:${await freePort()}`);
+  private static async join(quorum: Quorum, id: number, extra: Extra): Promise<Kafka> {
+    const { cluster, controllers } = quorum;
+    const controller = controllers[id - 1];
+    const kafka = new Kafka(scratchFolder(), `127.0.0.1:${await freePort()}`, quorum);
     const listeners = [
       `PLAINTEXT://${kafka.address}`,
-      `CONTROLLER://${controllers[id - 1]}`,
+      ...(controller ? [`CONTROLLER://${controller}`] : []),
       ...(extra.listeners ?? []),
     ];
     const settings = [
-      'process.roles=broker,controller',
+      `process.roles=${controller ? 'broker,controller' : 'broker'}`,
       `node.id=${id}`,
       `controller.quorum.voters=${String(controllers.map((address, i) => `${i + 1}@${address}`))}`,
       `listeners=${String(listeners)}`,
@@ -80,6 +89,16 @@ export class Kafka {
     await (await kafkaProgram('kafka.tools.StorageTool', [...format, ...(extra.format ?? [])])).finished();
     await kafka.resume();
     return kafka;
+  }
+
+  /** A further broker that is no controller, so that the cluster outlives it. */
+  addBroker(id: number, extra: Extra = {}): Promise<Kafka> {
+    return Kafka.join(this.quorum, id, extra);
+  }
+
+  /** Runs kafka-configs against this broker. */
+  async configure(...args: string[]): Promise<void> {
+    await (await kafkaProgram('kafka.admin.ConfigCommand', ['--bootstrap-server', this.address, ...args])).finished();
   }
 
   get pid(): number {

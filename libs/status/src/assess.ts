@@ -1,4 +1,5 @@
 // From what was observed to states and their reasons.
+import { statusTopic } from '@walbus/records';
 import type { Backlog, Judged, LaneStatus, LinkStatus, State, Status } from './model';
 import type { Observation, Place } from './observer';
 
@@ -9,6 +10,7 @@ export interface Thresholds {
 }
 
 const ORDER: State[] = ['optimal', 'degraded', 'down'];
+const NAMED_TOPICS = 3;
 const WELL: Judged = { state: 'optimal', reason: null };
 
 /** The first of the gravest. */
@@ -36,7 +38,8 @@ function combine(values: (number | null | undefined)[], how: (...values: number[
 const sum = (...values: number[]): number => values.reduce((a, b) => a + b);
 
 function backlog({ topics }: Observation, places: Place[], now: number): Backlog {
-  const left = places.map(({ topic, writtenAt = now }) => {
+  const left = places.map(({ topic, writtenAt = now, gone }) => {
+    if (gone) return 0;
     const retention = topics.get(topic)?.retentionMs ?? -1;
     return retention < 0 ? null : Math.max(0, writtenAt + retention - now) / 1000;
   });
@@ -56,8 +59,10 @@ function lanesOf(seen: Observation, thresholds: Thresholds, now: number): LaneSt
     const watermark = views.map(({ mark }) => mark!.watermarks[node]).find(Boolean);
     const silentMs = now - Math.max(...views.map(({ writtenAt }) => writtenAt ?? 0));
     const lagMs = watermark ? Math.max(0, now - Date.parse(watermark.committedThrough)) : null;
+    const hidden = [...topics.map(([topic]) => topic), statusTopic(node)].map((topic) => seen.unreadable.get(topic));
     const { state, reason } = worst(
       seen.error && down(seen.error),
+      ...hidden.map((each) => each && down(each.reason)),
       slot?.error && down(slot.error),
       byAge(
         thresholds,
@@ -147,6 +152,18 @@ function linksOf(seen: Observation, lanes: LaneStatus[], thresholds: Thresholds,
   });
 }
 
+/** What cannot be read is not known to be well, though it spoils no other node's state. */
+function unreadableIn({ unreadable }: Observation): Judged {
+  const all = [...unreadable.values()];
+  if (all.length === 0) return WELL;
+  const reasons = [...new Set(all.map(({ reason }) => reason))].sort();
+  const more = reasons.length > NAMED_TOPICS ? [`${reasons.length - NAMED_TOPICS} more topics cannot be read.`] : [];
+  return {
+    state: all.every(({ denied }) => denied) ? 'degraded' : 'down',
+    reason: [...reasons.slice(0, NAMED_TOPICS), ...more].join(' '),
+  };
+}
+
 export function assess(observations: Observation[], thresholds: Thresholds, now: number): Status {
   const status: Status = {
     state: 'optimal',
@@ -164,7 +181,7 @@ export function assess(observations: Observation[], thresholds: Thresholds, now:
     };
     status.clusters.push({
       brokers: seen.brokers,
-      ...worst(seen.error && down(seen.error), lanes.length === 0 && empty),
+      ...worst(seen.error && down(seen.error), unreadableIn(seen), lanes.length === 0 && empty),
     });
     status.lanes.push(...lanes);
     status.links.push(...linksOf(seen, lanes, thresholds, now));

@@ -3,13 +3,23 @@ import {
   Bus,
   type DecoderReport,
   type SubscriberReport,
+  isDenial,
   isMark,
   lastRecord,
   readDecoderReport,
   readReport,
 } from '@walbus/bus';
 import { describe, explain } from '@walbus/errors';
-import { FIRST_OFFSET, type MarkRecord, type Offset, parseTopic, setTopic, topicPrefix } from '@walbus/records';
+import {
+  FIRST_OFFSET,
+  GapError,
+  type MarkRecord,
+  type Offset,
+  offsetBy,
+  parseTopic,
+  setTopic,
+  topicPrefix,
+} from '@walbus/records';
 
 const SLOW_EVERY_MS = 5000;
 const RATE_SAMPLES = 5;
@@ -29,12 +39,22 @@ export interface Place {
   topic: string;
   offset: number;
   writtenAt: number | undefined;
+  /** The topic no longer has that offset. */
+  gone: boolean;
+}
+
+export interface Unreadable {
+  reason: string;
+  /** It may be another team's, whose topics we may list and not read. */
+  denied: boolean;
 }
 
 export interface Observation {
   brokers: string;
   error: string | undefined;
   topics: Map<string, TopicView>;
+  /** By topic. What was seen of it before stays. */
+  unreadable: Map<string, Unreadable>;
   decoders: Map<string, DecoderReport>;
   subscribers: Map<string, SubscriberReport & { provider: string; places: Place[] }>;
   groups: Map<string, Place[]>;
@@ -47,7 +67,7 @@ export class Observer {
   private readonly bus: Bus;
   private readonly read = new Map<string, Offset>();
   private readonly samples = new Map<string, [time: number, count: number][]>();
-  private readonly retention: Record<string, number> = {};
+  private retention = new Map<string, number>();
   private slowAt = 0;
 
   constructor(brokers: string[], signal?: AbortSignal) {
@@ -56,6 +76,7 @@ export class Observer {
       brokers: brokers.join(','),
       error: undefined,
       topics: new Map(),
+      unreadable: new Map(),
       decoders: new Map(),
       subscribers: new Map(),
       groups: new Map(),
@@ -66,14 +87,24 @@ export class Observer {
   /** After a failure, what was seen before stays. */
   async look(): Promise<void> {
     try {
-      const names = await this.bus.topics();
-      const ours = names.flatMap((name) => parseTopic(name) ?? []);
+      const listed = await this.bus.survey();
+      const ours = [...listed.keys()].sort().flatMap((name) => parseTopic(name) ?? []);
       const sets = ours.filter(({ set }) => set);
+      for (const known of [this.seen.topics, this.seen.unreadable])
+        for (const topic of known.keys()) if (!listed.has(topic)) known.delete(topic);
+      // Reports name places in the sets, so those come first.
+      for (const { topic, node, set } of [...sets, ...ours.filter((each) => !each.set)]) {
+        try {
+          const trouble = listed.get(topic);
+          if (trouble) throw trouble;
+          await (set ? this.lookAtSet(topic, node, set) : this.readReports(topic, node));
+          this.seen.unreadable.delete(topic);
+        } catch (error) {
+          this.seen.unreadable.set(topic, { reason: describe(explain(error)), denied: isDenial(error) });
+        }
+      }
       if (Date.now() > this.slowAt + SLOW_EVERY_MS && sets.length > 0)
         await this.lookAtGroups(sets.map(({ topic }) => topic));
-      for (const topic of this.seen.topics.keys()) if (!names.includes(topic)) this.seen.topics.delete(topic);
-      for (const { topic, node, set } of sets) await this.lookAtSet(topic, node, set!);
-      for (const { topic, node } of ours.filter(({ set }) => !set)) await this.readReports(topic, node);
       this.seen.error = undefined;
     } catch (error) {
       this.seen.error = describe(explain(error));
@@ -82,21 +113,24 @@ export class Observer {
 
   private async lookAtSet(topic: string, node: string, set: string): Promise<void> {
     const end = await this.bus.end(topic);
-    const before = this.seen.topics.get(topic);
+    const known = this.seen.topics.get(topic);
+    // A topic that has become shorter was made anew.
+    const before = known && known.end <= end ? known : undefined;
     this.sample(topic, Date.now(), end);
     if (before?.end === end) return;
     // Within a large transaction the last mark lies far back, and is known already.
     const mark =
       (await lastRecord(this.bus, topic, isMark, end, before && (Math.max(before.end, end - 512) as Offset))) ??
       before?.mark;
-    const writtenAt = end > 0 ? (await this.place(topic, end - 1)).writtenAt : undefined;
-    this.seen.topics.set(topic, { node, set, end, mark, writtenAt, retentionMs: this.retention[topic] });
+    const writtenAt = end > 0 ? (await this.bus.fetch(topic, offsetBy(end, -1), 0, 1)).writtenAt : undefined;
+    this.seen.topics.set(topic, { node, set, end, mark, writtenAt, retentionMs: this.retention.get(topic) });
   }
 
   private async readReports(topic: string, provider: string): Promise<void> {
     const end = await this.bus.end(topic);
     const fresh = new Map<string, SubscriberReport>();
-    for await (const messages of this.bus.scan(topic, this.read.get(topic) ?? FIRST_OFFSET, end)) {
+    const read = this.read.get(topic) ?? FIRST_OFFSET;
+    for await (const messages of this.bus.scan(topic, read <= end ? read : FIRST_OFFSET, end)) {
       for (const message of messages) {
         const [subscriber, decoder] = [readReport(message), readDecoderReport(message)];
         if (subscriber) fresh.set(`${provider}/${subscriber.node}/${subscriber.subscription}`, subscriber);
@@ -122,22 +156,24 @@ export class Observer {
   /** A cluster may keep its groups and settings from us: the rest is still worth showing. */
   private async lookAtGroups(topics: string[]): Promise<void> {
     this.slowAt = Date.now();
-    for (const [topic, { config }] of await this.bus.describeTopics(topics).catch(() => []))
-      this.retention[topic] = Number(config['retention.ms']);
-    for (const [topic, view] of this.seen.topics) view.retentionMs = this.retention[topic];
+    this.retention = await this.bus.retentions(topics).catch(() => this.retention);
+    for (const [topic, view] of this.seen.topics) view.retentionMs = this.retention.get(topic);
     const groups = new Map<string, Place[]>();
-    for (const [group, offsets] of await this.bus.groupOffsets().catch(() => [])) {
-      const ours = Object.entries(offsets).filter(([topic]) => topics.includes(topic));
-      if (ours.length > 0 && !group.startsWith(`${topicPrefix()}.apply.`))
-        groups.set(group, await Promise.all(ours.map((each) => this.place(...each))));
+    for (const [group, offsets] of await this.bus.groupOffsets(topics).catch(() => [])) {
+      if (offsets.length > 0 && !group.startsWith(`${topicPrefix()}.apply.`))
+        groups.set(group, await Promise.all(offsets.map((each) => this.place(...each))));
     }
     this.seen.groups = groups;
   }
 
   private async place(topic: string, offset: number): Promise<Place> {
-    const fetched = await this.bus.fetch(topic, offset as Offset, 0, 1).catch(() => undefined);
-    // A fetch that skips ahead has found the record gone.
-    return { topic, offset, writtenAt: fetched?.writtenAt ?? (fetched && fetched.next > offset ? 0 : undefined) };
+    const unknown = { topic, offset, writtenAt: undefined, gone: false };
+    // Asking would only wait for a leader, and hold up the look at all other topics.
+    if (this.seen.unreadable.has(topic)) return unknown;
+    return this.bus.fetch(topic, offset as Offset, 0, 1).then(
+      ({ writtenAt, gone = false }) => ({ topic, offset, writtenAt, gone }),
+      (error) => ({ ...unknown, gone: error instanceof GapError }),
+    );
   }
 
   private sample(key: string, time: number, count: number): void {

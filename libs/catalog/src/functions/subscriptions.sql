@@ -24,8 +24,8 @@ CREATE OR REPLACE FUNCTION walbus.check_subscription(id oid) RETURNS void LANGUA
     (sub_start_lsn IS NOT NULL AND (sub_synchronize_structure OR sub_provider_dsn = ''), 'start_lsn needs a provider_dsn, and tables that exist',
      'Leave out synchronize_structure, and give a provider_dsn.'),
     (sub_copy_jobs NOT BETWEEN 1 AND 32, format('copy_jobs cannot be %s', sub_copy_jobs), 'Give 1 to 32.'),
-    (sub_kafka_brokers !~ '^\s*[^\s,/@]+:\d+(\s*,\s*[^\s,/@]+:\d+)*[\s,]*$', 'kafka_brokers is not a list of addresses',
-     'Write host:port, or several with commas between them.')
+    (sub_kafka_brokers !~ '^\s*((\[[^\s,/@\[\]]+\]|[^\s,/@:\[\]]+):\d+\s*(,[\s,]*|$))+$', 'kafka_brokers is not a list of addresses',
+     'Write host:port, with an IPv6 address in brackets as in [::1]:9092, or several with commas between them.')
   ) AS checks (fails, cause, remedy)
   WHERE sub_id = id AND fails;
 

@@ -1,0 +1,64 @@
+// What we use of kafkajs below its public API. Its version is pinned for that reason.
+declare module 'kafkajs/src/network/requestQueue' {
+  export default class RequestQueue {
+    pending: unknown[];
+    scheduleCheckPendingRequests: (this: RequestQueue) => void;
+  }
+}
+
+declare module 'kafkajs/src/protocol/error' {
+  export function createErrorFromCode(code: number): Error;
+}
+
+declare module 'kafkajs/src/network/connectionPool' {
+  /** Two connections to one broker: one for fetches, and one for all else. */
+  export default class ConnectionPool {
+    constructor(options: object);
+    send<T>(call: object): Promise<T>;
+  }
+}
+
+declare module 'kafkajs/src/broker' {
+  import type ConnectionPool from 'kafkajs/src/network/connectionPool';
+
+  interface Member {
+    groupId: string;
+    memberId: string;
+    groupGenerationId: number;
+  }
+
+  interface Partitions<T> {
+    topic: string;
+    partitions: ({ partition: number } & T)[];
+  }
+
+  export default class Broker {
+    constructor(options: { connectionPool: ConnectionPool; logger: unknown });
+    connectionPool: ConnectionPool;
+    /** What it answered to ApiVersions, by key. */
+    versions: Partial<Record<number, { minVersion: number; maxVersion: number }>>;
+    isConnected(): boolean;
+    connect(): Promise<void>;
+    disconnect(): Promise<void>;
+    createTopics(request: { topics: object[] }): Promise<unknown>;
+    listGroups(): Promise<{ groups: { groupId: string }[] }>;
+    findGroupCoordinator(request: {
+      groupId: string;
+      coordinatorType: number;
+    }): Promise<{ coordinator: { host: string; port: number } }>;
+    joinGroup(request: object): Promise<{
+      generationId: number;
+      leaderId: string;
+      memberId: string;
+      members: { memberId: string; memberMetadata: Buffer }[];
+    }>;
+    syncGroup(request: object): Promise<{ memberAssignment: Buffer }>;
+    heartbeat(request: Member): Promise<unknown>;
+    leaveGroup(request: Member): Promise<unknown>;
+    offsetCommit(request: Member & { topics: Partitions<{ offset: string; metadata?: string }>[] }): Promise<unknown>;
+    offsetFetch(request: {
+      groupId: string;
+      topics: Partitions<object>[];
+    }): Promise<{ responses: Partitions<{ offset: string; metadata: string | null }>[] }>;
+  }
+}
