@@ -3,7 +3,7 @@
 import { closeSync, createReadStream, ftruncateSync, openSync, writeFileSync } from 'node:fs';
 import { readFile } from 'node:fs/promises';
 import { join } from 'node:path';
-import { Bus, Feed, firstRecord, latestMarks, startingPosition } from '@walbus/bus';
+import { Bus, Feed, firstRecord, gapSince, latestMarks, startingPosition } from '@walbus/bus';
 import { type Folder, type Place, type State, parseState, secondsOf } from '@walbus/diffs';
 import { WalbusError, explain, within } from '@walbus/errors';
 import type { LaneTransport } from '@walbus/nest';
@@ -16,6 +16,7 @@ import {
   JsonBytes,
   transactionsIn,
   writeLines,
+  microsecondTime,
   otherDatabase,
   setTopic,
   topicPrefix,
@@ -51,6 +52,12 @@ function checkSame({ dir, node, set: sets, format }: ArchiverSettings, place: Pl
     `the state to go on from in ${dir} is of ${told(had)}, not of ${told(has)}`,
     'Give the same flags as before, or an empty folder.',
   );
+}
+
+/** A state that walbus did not write has only a time. Diffs that go on from it must have all that came after. */
+async function checkReach(bus: Bus, { node, set: sets }: ArchiverSettings, { time }: State): Promise<void> {
+  const gap = await gapSince(bus, node, sets, microsecondTime(new Date(time * 1000)));
+  if (gap) throw new WalbusError(gap.message, 'Give a later state, or start a new archive without --continue-from.');
 }
 
 /** Of one topic, so that it does not depend on which is fetched first. */
@@ -96,6 +103,7 @@ export async function record(recording: Recording, attempt: Attempt): Promise<vo
       'Give an empty folder, and that state.txt as --continue-from.',
     );
   }
+  if (given && !given.place) await checkReach(bus, settings, given);
   checkSame(settings, place, folder.latest?.format);
   if (place.instance !== instance) throw otherDatabase(setTopic(node, sets[0]!), node);
   if (!folder.latest) {

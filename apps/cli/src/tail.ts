@@ -1,5 +1,5 @@
 import { once } from 'node:events';
-import { Bus, Feed, type Start, startingPosition } from '@walbus/bus';
+import { Bus, Feed, type Start, gapSince, isAny, lastRecord, startingPosition } from '@walbus/bus';
 import {
   type Change,
   Progress,
@@ -62,9 +62,12 @@ export async function tail({ kafka, node, set: sets, from, limit = Infinity, fol
   const { signal } = new AbortController();
   const bus = new Bus(kafka);
   const position = await startingPosition(bus, node, sets, from);
-  const ends = await Promise.all(sets.map((set) => bus.end(setTopic(node, set))));
+  const gap = from.at === 'time' && (await gapSince(bus, node, sets, from.time));
+  if (gap) console.error(`walbus: ${gap.message}. Showing what it still has.`);
+  // Not the topics' ends: what others have written there, such as the marker of a Kafka transaction, moves no position.
+  const lasts = await Promise.all(sets.map((set) => lastRecord(bus, setTopic(node, set), isAny)));
   const progress = new Progress(position);
-  const atEnd = (): boolean => sets.every((set, i) => progress.position.topics[set]!.offset >= ends[i]!);
+  const atEnd = (): boolean => sets.every((set, i) => progress.position.topics[set]!.offset > (lasts[i]?.seq ?? -1));
 
   const feed = new Feed({ brokers: kafka, node, position, signal });
   let early = from.at === 'time';

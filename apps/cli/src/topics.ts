@@ -47,6 +47,7 @@ function aclsFor(node: string, createTopics: boolean): Acl[] {
     acl('archiver', 'topic', `${prefix}.${node}.set.`, 'Read'),
     acl('archiver', 'group', `${prefix}.archiver.${node}.`, 'Read'),
     acl('fanout', 'topic', `${prefix}.${node}.`, 'Read'),
+    acl('fanout', 'topic', statusTopic(node), 'Write'),
     acl('fanout', 'topic', `${node}.`, 'Write', ...(createTopics ? ['Create'] : [])),
     acl('fanout', 'group', `${prefix}.fanout.${node}.`, 'Read'),
     acl('monitor', 'topic', `${prefix}.${node}.`, 'Read', 'DescribeConfigs'),

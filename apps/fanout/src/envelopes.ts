@@ -50,6 +50,8 @@ const NO_HEAD = Buffer.alloc(0);
 const NO_COLUMNS: Definition = { columns: [], key: [] };
 const namesOf = ({ schema, table }: TableName): string => JSON.stringify({ schema, table }).slice(1, -1);
 
+export const topicOf = (node: string, label: string): string => `${node}.${label}`.replace(/[^\w.-]/g, '_');
+
 /** For what the transactions of a backlog share. */
 function keepingLast<A, R>(compute: (argument: A) => R): (argument: A) => R {
   let last: { argument: A; result: R } | undefined;
@@ -242,19 +244,15 @@ export class Envelopes {
   }
 
   private headsOf(label: string, format: TableFormat): Heads {
-    const name = this.topicOf(label);
+    const name = topicOf(this.options.node, label);
     return this.heads(label, keySchema(name, format.keySchema), envelopeSchema(name, format.rowSchema));
   }
 
   private heads(label: string, key: Schema, value: Schema): Heads {
     const head = (schema: Schema): string => `{"schema":${JSON.stringify(schema)},"payload":`;
-    const topic = this.topicOf(label);
+    const topic = topicOf(this.options.node, label);
     return this.options.schemas
       ? { topic, key: head(key), value: Buffer.from(head(value)) }
       : { topic, key: '', value: NO_HEAD };
-  }
-
-  private topicOf(label: string): string {
-    return `${this.options.node}.${label}`.replace(/[^\w.-]/g, '_');
   }
 }

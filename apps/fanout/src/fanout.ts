@@ -6,14 +6,26 @@ import { dumpSets } from '@walbus/catalog';
 import { type Bookmark, type Delivery, GroupBookmark, type Whole, definer, deliveries } from '@walbus/client';
 import { WalbusError, crashPoint, describe } from '@walbus/errors';
 import { LaneTransport } from '@walbus/nest';
-import { type Change, GapError, otherDatabase, setTopic, topicPrefix } from '@walbus/records';
+import { type Change, GapError, otherDatabase, parseLsn, setTopic, topicPrefix } from '@walbus/records';
 import { type Attempt, Host, type Job, childOf, metricsOf, pause, supervise } from '@walbus/service';
 import { Counter, Gauge } from 'prom-client';
+import { setsInDoubt, writtenTopic } from './earlier-run';
 import { Envelopes } from './envelopes';
 import { Outlet } from './outlet';
 import { FanoutSettings } from './settings';
 
 const FEW_CHANGES = 100;
+
+/** Without a position it has no LSN of its own to be known by. */
+class GapBeforeStart extends GapError {
+  constructor(
+    topic: string,
+    cause: string,
+    readonly lsn: string,
+  ) {
+    super(topic, cause);
+  }
+}
 
 function createMetrics({ registry }: Host) {
   const define = metricsOf('fanout', registry);
@@ -66,25 +78,59 @@ export class Fanout implements Job {
       id,
       sets.map((set) => setTopic(node, set)),
     );
-    const bookmark = new GroupBookmark(group, { node, instance, sets });
+    const onUnkept = (error: WalbusError): void => this.warn(describe(error));
+    const bookmark = new GroupBookmark(group, { node, instance, sets }, { consumer: 'fanout', onUnkept });
     group.signal.addEventListener('abort', () => scope.abort());
     try {
       await group.take(attempt.well, scope.signal);
       this.metrics.leader.set(1);
       if (!this.failing) this.host.health.set('fanout', undefined);
-      await this.republish(bus, this.guard(group, scope.signal), bookmark, instance, {
-        ...attempt,
-        signal: scope.signal,
-      });
+      const [guard, own] = [this.guard(group, scope.signal), { ...attempt, signal: scope.signal }];
+      const from = (position: Bookmark | undefined) => this.republish(bus, guard, bookmark, instance, position, own);
+      await this.resume(bus, bookmark, from);
     } catch (error) {
-      if (error instanceof GapError)
-        throw new WalbusError(error.message, 'Empty the sinks, and start anew with another --group and --snapshot.');
       throw group.signal.aborted ? group.signal.reason : error;
     } finally {
       this.metrics.leader.set(0);
       await bookmark.storeLast();
       await group.leave();
     }
+  }
+
+  /** Stops at a gap, unless --accept-gap names it. A later gap has another LSN, so a flag that is left on hides none. */
+  private async resume(
+    bus: Bus,
+    bookmark: GroupBookmark,
+    republish: (position: Bookmark | undefined) => Promise<void>,
+  ): Promise<void> {
+    const { acceptGap } = this.settings;
+    try {
+      const position = await bookmark.read(bus);
+      if (!position) await this.checkNew(bus, bookmark);
+      await republish(position);
+    } catch (error) {
+      if (!(error instanceof GapError)) throw error;
+      const lsn = error instanceof GapBeforeStart ? error.lsn : (bookmark.lsn ?? '0/0');
+      if (acceptGap === undefined || parseLsn(acceptGap) !== parseLsn(lsn)) {
+        throw new WalbusError(
+          error.message,
+          `Empty the sinks, and start anew with another --group and --snapshot. To go on without what is lost, add --accept-gap ${lsn}.`,
+        );
+      }
+      this.warn(`${error.message}. Going on past it, as --accept-gap says.`);
+      await republish(undefined);
+    }
+  }
+
+  /** Throws if a group without a position may have had one. */
+  private async checkNew(bus: Bus, bookmark: GroupBookmark): Promise<void> {
+    const { node, set: sets, group, snapshot = false } = this.settings;
+    const oldest = await startingPosition(bus, node, sets, { at: 'start' });
+    const doubted = setsInDoubt({ oldest, others: await bookmark.others(), named: group !== undefined, snapshot });
+    const written = doubted[0] && (await writtenTopic(bus, node, doubted));
+    if (!written) return;
+    const cause = `it has lost its beginning, and the group has no position, though topic ${written} has been written before`;
+    throw new GapBeforeStart(setTopic(node, doubted[0]!), cause, oldest.lsn);
   }
 
   /** A refused batch waits where it is: starting over would send all before it again and again. */
@@ -109,6 +155,7 @@ export class Fanout implements Job {
     guard: Guard,
     bookmark: GroupBookmark,
     instance: string,
+    position: Bookmark | undefined,
     { signal, well }: Attempt,
   ): Promise<void> {
     const { settings, metrics } = this;
@@ -134,10 +181,9 @@ export class Fanout implements Job {
       }
     };
 
-    let position: Bookmark | undefined = await bookmark.read(bus);
     if (position ? position.bootstrapping : settings.snapshot)
       position = await this.bootstrap(bookmark, position, instance, write, signal);
-    position ??= await startingPosition(bus, node, sets, { at: 'start' });
+    if (!position) await bookmark.begin((position = await startingPosition(bus, node, sets, { at: 'start' })));
     const take = async (run: Delivery[]): Promise<void> => {
       const wholes = run.flatMap(({ whole }) => whole ?? []);
       await write(wholes);
@@ -150,7 +196,13 @@ export class Fanout implements Job {
         well();
       });
     };
-    await this.transport.follow(sourceOf(deliveries({ brokers: kafka, node, signal }, position)), { take });
+    try {
+      await this.transport.follow(sourceOf(deliveries({ brokers: kafka, node, signal }, position)), { take });
+    } catch (error) {
+      // The position must be the last before the gap, and nothing from before it may land later.
+      if (error instanceof GapError) await outlet.drain();
+      throw error;
+    }
   }
 
   /**
@@ -171,7 +223,7 @@ export class Fanout implements Job {
     const dump = await dumpSets(database, sets, scope.signal);
     if (dump.instance !== instance) throw otherDatabase(setTopic(node, sets[0]!), dump.node);
     const position = earlier ?? { ...dump.position, bootstrapping: true };
-    await bookmark.store(position);
+    await bookmark.begin(position);
     this.host.log.info('sending the existing rows');
     const define = definer(new Map());
     async function* changes() {
@@ -184,7 +236,12 @@ export class Fanout implements Job {
 
   private omit(reason: string, what: string): void {
     this.metrics.omitted.inc({ reason });
-    if (!this.told.has(what)) this.host.log.warn(`leaving out ${what}.`);
-    this.told.add(what);
+    this.warn(`leaving out ${what}.`);
+  }
+
+  /** Each text once. */
+  private warn(text: string): void {
+    if (!this.told.has(text)) this.host.log.warn(text);
+    this.told.add(text);
   }
 }

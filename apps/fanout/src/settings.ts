@@ -14,6 +14,8 @@ export abstract class FanoutSettings {
   abstract truncates?: boolean;
   abstract unknownTypes?: boolean;
   abstract snapshot?: boolean;
+  /** The LSN at which fanout has stopped before a gap. */
+  abstract acceptGap?: string;
   abstract database?: string;
   abstract release: string;
 }

@@ -2,8 +2,9 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { type Bus, type Committed, type Group, positionAtLsn, startingPosition } from '@walbus/bus';
 import { WalbusError } from '@walbus/errors';
-import { type Offset, type Position, otherDatabase, parseLsn, setTopic } from '@walbus/records';
+import { GapError, type Offset, type Position, otherDatabase, parseLsn, setTopic } from '@walbus/records';
 import { z } from 'zod';
+import { BookmarkCopy, type Keeper } from './bookmark-copy';
 
 const COMMIT_MS = 1000;
 
@@ -31,16 +32,19 @@ export type Bookmark = Position & { bootstrapping?: boolean };
 export const formatPosition = ({ node, instance }: Stream, position: Bookmark): string =>
   JSON.stringify({ v: 1, node, instance, ...position });
 
-function parsePosition({ node, instance, sets }: Stream, text: string): Bookmark {
-  let stored;
+function parseStored(text: string): z.infer<typeof Stored> {
   try {
-    stored = Stored.parse(JSON.parse(text));
+    return Stored.parse(JSON.parse(text));
   } catch {
     throw new WalbusError(
       'the position is not one that this walbus can read',
       'Give it exactly as you got it. If a newer walbus made it, upgrade.',
     );
   }
+}
+
+function parsePosition({ node, instance, sets }: Stream, text: string): Bookmark {
+  const stored = parseStored(text);
   if (stored.node !== node)
     throw new WalbusError(`the position is of node ${stored.node}, not ${node}`, 'Keep one position for each node.');
   if (stored.instance !== instance) throw otherDatabase(setTopic(node, sets[0]!), node);
@@ -68,6 +72,9 @@ export const readPosition = (bus: Bus, stream: Stream, text: string): Promise<Bo
   forSets(bus, stream, parsePosition(stream, text));
 
 export class GroupBookmark {
+  /** Of the last position that was read or reached. */
+  lsn: string | undefined;
+  private readonly copy: BookmarkCopy;
   private reached: Bookmark | undefined;
   private writing = Promise.resolve();
   private timer: NodeJS.Timeout | undefined;
@@ -75,11 +82,15 @@ export class GroupBookmark {
   constructor(
     private readonly group: Group,
     private readonly stream: Stream,
-  ) {}
+    private readonly keeper: Keeper,
+  ) {
+    this.copy = new BookmarkCopy(group, stream.node, keeper);
+  }
 
   async read(bus: Bus): Promise<Bookmark | undefined> {
     const { node, sets } = this.stream;
-    const committed = await this.group.committed();
+    const inKafka = await this.group.committed();
+    const committed = inKafka.size > 0 ? inKafka : await this.readCopy();
     const known = sets.flatMap((set) =>
       committed.has(setTopic(node, set)) ? [{ set, ...committed.get(setTopic(node, set))! }] : [],
     );
@@ -94,19 +105,37 @@ export class GroupBookmark {
     const parts = known.map(({ metadata }) => parsePosition(this.stream, metadata));
     const [latest] = parts.toSorted((a, b) => b.epoch - a.epoch || Number(parseLsn(b.lsn) - parseLsn(a.lsn)));
     const topics = parts.filter((part) => part.lsn === latest!.lsn).flatMap((part) => Object.entries(part.topics));
+    this.lsn = latest?.lsn;
     return latest && forSets(bus, this.stream, { ...latest, topics: Object.fromEntries(topics) });
+  }
+
+  /** Where consumers of our kind in other groups are, each in one of our sets. */
+  async others(): Promise<Position[]> {
+    const { id, topics } = this.group;
+    const copies = await this.copy.copies.read(
+      ({ group, consumer, topic }) => group !== id && consumer === this.keeper.consumer && topics.includes(topic),
+    );
+    const ours = copies.filter(({ metadata }) => parseStored(metadata).instance === this.stream.instance);
+    return ours.map(({ metadata }) => parsePosition(this.stream, metadata));
+  }
+
+  /** Stores a starting point, with its copy. So the group is never taken for new once anything has been delivered. */
+  async begin(position: Bookmark): Promise<void> {
+    await this.store(position);
+    await this.copy.settle();
   }
 
   /** All before it is done with. It is stored within a second. */
   reach(position: Bookmark): void {
-    this.reached = position;
+    [this.reached, this.lsn] = [position, position.lsn];
     // A failure that matters ends the membership too.
     this.timer ??= setTimeout(() => void this.store().catch(() => undefined), COMMIT_MS).unref();
   }
 
   /** Before leaving. If Kafka is away, whoever comes next repeats a little. */
   async storeLast(): Promise<void> {
-    await Promise.race([this.store().catch(() => undefined), sleep(2 * COMMIT_MS, undefined, { ref: false })]);
+    const stored = this.store().then(() => this.copy.settle());
+    await Promise.race([stored.catch(() => undefined), sleep(2 * COMMIT_MS, undefined, { ref: false })]);
   }
 
   store(position = this.reached): Promise<void> {
@@ -117,7 +146,25 @@ export class GroupBookmark {
       setTopic(this.stream.node, set),
       { offset: topic.offset, metadata: formatPosition(this.stream, { ...position, topics: { [set]: topic } }) },
     ]);
-    const commit = (): Promise<void> => this.group.commit(new Map(entries));
+    const offsets = new Map(entries);
+    const progress = String([
+      position.epoch,
+      position.bootstrapping,
+      ...Object.values(position.topics).map(({ prev }) => prev),
+    ]);
+    const commit = (): Promise<void> => this.group.commit(offsets).then(() => this.copy.offer({ offsets, progress }));
+    this.lsn = position.lsn;
     return (this.writing = this.writing.then(commit, commit));
+  }
+
+  private async readCopy(): Promise<Map<string, Committed>> {
+    const copy = await this.copy.read();
+    for (const [topic, { metadata }] of copy) {
+      const { instance, lsn } = parseStored(metadata);
+      if (instance === this.stream.instance) continue;
+      this.lsn = lsn;
+      throw new GapError(topic, `it was made anew for another database since group ${this.group.id} read it`);
+    }
+    return copy;
   }
 }

@@ -3,6 +3,7 @@ import { type Brokers, Bus, Group, GroupLost, type Start, latestMarks, startingP
 import { SNAPSHOT_FILE, Source, type State, placeOf, readSlices } from '@walbus/diffs';
 import { WalbusError, describe, explain } from '@walbus/errors';
 import {
+  GapError,
   type Offset,
   type Position,
   catalogTopic,
@@ -57,6 +58,12 @@ const outdated = (): WalbusError =>
     'Start again from your stored position, or give a function that reads it.',
   );
 
+const noPosition = (group: string | undefined): WalbusError =>
+  new WalbusError(
+    `${group === undefined ? 'the client' : `consumer group ${group}`} has no position, so it is new or its position is lost`,
+    'To begin at "from", run once without requirePosition. Load the data anew if the position is lost.',
+  );
+
 const forCaller = (error: unknown): unknown =>
   error instanceof WalbusError ? new Error(describe(error), { cause: error }) : error;
 
@@ -81,7 +88,8 @@ async function* read(settings: Settings, stream: Stream): AsyncGenerator<Transac
           settings.group,
           sets.map((set) => setTopic(node, set)),
         );
-  const bookmark = group && new GroupBookmark(group, stream);
+  const onUnkept = (error: WalbusError): void => settings.onTrouble!(forCaller(error) as Error);
+  const bookmark = group && new GroupBookmark(group, stream, { consumer: 'client', onUnkept });
   const scope = new AbortController();
   const { signal } = scope;
   setMaxListeners(0, signal);
@@ -122,6 +130,7 @@ async function* read(settings: Settings, stream: Stream): AsyncGenerator<Transac
     }
     const stored = typeof settings.position === 'function' ? await settings.position() : settings.position;
     let position: Position | undefined = stored ? await readPosition(bus, stream, stored) : await bookmark?.read(bus);
+    if (!position && settings.requirePosition) throw noPosition(settings.group);
     let notBefore = '';
     if (!position && from === 'snapshot') {
       const snapshot = await snapshotOf(new Source(archive!, signal), stream);
@@ -132,7 +141,7 @@ async function* read(settings: Settings, stream: Stream): AsyncGenerator<Transac
       const start = startOf(from as Exclude<typeof from, 'snapshot'>);
       position = await startingPosition(bus, node, sets, start);
       if (start.at === 'time') notBefore = start.time;
-      else await bookmark?.store(position);
+      else await bookmark?.begin(position);
     }
     bus.close();
     onReady();
@@ -150,7 +159,12 @@ async function* read(settings: Settings, stream: Stream): AsyncGenerator<Transac
       }
     }
   } catch (error) {
-    throw group?.signal.aborted ? group.signal.reason : error;
+    if (group?.signal.aborted) throw group.signal.reason;
+    if (!(error instanceof GapError && group && settings.position === undefined)) throw error;
+    throw new WalbusError(
+      error.message,
+      `${error.hint} To go on, give another group, or reset the offsets of this one with Kafka's tools.`,
+    );
   } finally {
     await close();
   }

@@ -1,6 +1,6 @@
 import { type Brokers, parseProperties, readProperties } from '@walbus/bus';
 import { WalbusError } from '@walbus/errors';
-import { BROKER, NAME, setTopicPrefix, splitList } from '@walbus/records';
+import { BROKER, BROKER_FORM, NAME, setTopicPrefix, splitList } from '@walbus/records';
 import { z } from 'zod';
 import type { Options } from './types';
 
@@ -10,7 +10,7 @@ const Checked = z.strictObject({
   kafka: z
     .union([z.string(), z.array(z.string())])
     .transform((given) => splitList(String(given)))
-    .pipe(z.array(z.string().regex(BROKER, 'expected host:port')).min(1)),
+    .pipe(z.array(z.string().regex(BROKER, `expected ${BROKER_FORM}`)).min(1)),
   node: name,
   sets: z
     .array(name)
@@ -25,6 +25,7 @@ const Checked = z.strictObject({
     .default('now'),
   group: z.string().min(1).optional(),
   position: z.union([z.string(), z.instanceof(Function)]).nullish(),
+  requirePosition: z.boolean().optional(),
   archive: z.string().optional(),
   values: z.enum(['text', 'js']).optional(),
   kafkaConfig: z.union([z.string(), z.record(z.string(), z.string())]).default({}),

@@ -108,6 +108,8 @@ export interface Options {
   group?: string;
   /** One that you have stored. It wins over the group's. With a group, give a function: it is called when the work becomes yours. */
   position?: string | null | (() => Promise<string | null | undefined>);
+  /** Throws if there is no position, and never begins at `from`. For a consumer that has run before. */
+  requirePosition?: boolean;
   /** An archiver's URL, for `from: 'snapshot'` and for what Kafka no longer has. */
   archive?: string;
   /** With `js`, values become JavaScript's own wherever that loses nothing. */
@@ -122,7 +124,7 @@ export interface Options {
   onReady?: () => void;
   /** Called about once a second between transactions, also while there are none. */
   onProgress?: (progress: Progress) => void | Promise<void>;
-  /** Told when Kafka cannot be read, which is tried again for ever. The default emits a process warning. */
+  /** Told when Kafka cannot be read, which is tried again for ever, or when a group's position cannot be copied. The default emits a process warning. */
   onTrouble?: (error: Error) => void;
 }
 

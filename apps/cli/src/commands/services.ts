@@ -113,6 +113,7 @@ command(
     toggle('--truncates', 'send truncates too'),
     toggle('--unknown-types', 'send columns of types that Debezium does not know, as the bytes of their text'),
     toggle('--snapshot', 'in a new group, send the existing rows first; needs --database'),
+    flag('--accept-gap <lsn>', 'go on past the one gap at which it has stopped, as its error says', read.lsn),
     database('provider'),
     serving(9475),
     needs('kafka'),
