@@ -61,7 +61,7 @@ export class Context {
   async toSubscriber(signal: AbortSignal, settings: Record<string, string> = {}): Promise<Session> {
     const session = await connect(this.shared.settings.database, {
       name: `walbus apply ${this.subscription.name}`,
-      settings,
+      settings: { ...SAFE_PATH, ...settings },
       signal,
     });
     await session.run(`SELECT pg_advisory_lock_shared(${LOCK_CLASS}, ${LOCKS.worker})`);

@@ -2,6 +2,7 @@
 // and meet again at each command, so that it runs once, with all rows before it and none after.
 import { WalbusError } from '@walbus/errors';
 import { type Lsn, NO_LSN, justBefore } from '@walbus/records';
+import type { CommandRows, Written } from './write/command-rows';
 import type { Target } from './write/target';
 
 type Work = () => Promise<void>;
@@ -9,9 +10,9 @@ type Work = () => Promise<void>;
 /** The readers that apply one transaction together: mostly just one. */
 export class Party {
   /** The tables that the latest command wrote by itself. */
-  written = new Set<string>();
+  written: Written = new Map();
   /** The members whose latest command was one that ran here. */
-  readonly ran = new Set<string>();
+  readonly ran = new Map<string, CommandRows>();
   private chain: Promise<void> = Promise.resolve();
   private gathered: { resolve: (done: Promise<void>) => void; work: Work | undefined }[] = [];
   private failure: Error | undefined;

@@ -24,7 +24,7 @@ import { Hold } from './hold';
 import { Party } from './party';
 import { type ReaderKind, StoredProgress, TransactionError } from './progress';
 import { mendAfterReset } from './reset';
-import { Skips } from './skips';
+import { type SkipRequest, Skips } from './skips';
 import { concerns, writeSlice } from './write/commands';
 import { comparesTimes } from './write/conflicts';
 import { RowError } from './write/ordered';
@@ -42,6 +42,8 @@ const ORDERED_TRANSACTIONS = 200;
 export interface Isolation {
   from?: Lsn;
   to?: Lsn;
+  /** The transactions to skip that were only recognised at their end. */
+  skips?: SkipRequest[];
 }
 
 /** A transaction that is applied on its own. */
@@ -110,7 +112,7 @@ export class Reader {
     // Progress first: whoever changes the tables' states afterwards also changes its revision.
     const progress = await StoredProgress.load(target.session, context.subscription, lane, kind);
     const gate = await Gate.load(target.session, context.subscription.id, lane, kind);
-    const skips = await Skips.load(context, target.session, attempt.signal);
+    const skips = await Skips.load(context, target.session, (isolation.skips ??= []), attempt.signal);
     const brake = await Brake.load(target.session, context.subscription, lane, kind);
     const hold = await Hold.load(target.session, context.subscription.id, lane, kind);
     return new Reader(context, lane, target, progress, gate, skips, brake, hold, isolation, attempt, limit);
@@ -268,6 +270,7 @@ export class Reader {
       if (alone.failure.transient) throw alone.failure;
     }
     if (!slice.sequences) return;
+    if (!alone.skip) this.skips.checkMissed(slice);
     if (alone.held) {
       await this.target.rollback();
       throw await this.brake.record(slice);

@@ -1,9 +1,9 @@
 // Transactions that the user has asked to pass over. What they held is kept in walbus.skipped.
 import { Bus, firstRecord, isAny } from '@walbus/bus';
+import { WalbusError } from '@walbus/errors';
 import type { Session } from '@walbus/postgres';
 import {
   type Lsn,
-  type Offset,
   type Sequence,
   type Slice,
   formatLsn,
@@ -13,16 +13,22 @@ import {
 } from '@walbus/records';
 import type { Context } from './context';
 
+/** With its LSN, a transaction is known from its first slice on. */
+export type SkipRequest = Sequence & { lsn?: Lsn };
+
+const isSame = (a: Sequence, b: Sequence): boolean => a.set === b.set && a.offset === b.offset;
+
 export class Skips {
   private constructor(
     private readonly subscription: string,
-    private readonly requests: (Sequence & { lsn?: Lsn })[],
+    private readonly requests: SkipRequest[],
+    private readonly learnt: SkipRequest[],
   ) {}
 
-  /** A large transaction shows its sequence number only at its end, so each is looked up beforehand. */
-  static async load(context: Context, session: Session, signal: AbortSignal): Promise<Skips> {
+  /** A large transaction shows its sequence number only at its end, so each is looked up beforehand, or `learnt`. */
+  static async load(context: Context, session: Session, learnt: SkipRequest[], signal: AbortSignal): Promise<Skips> {
     const { id, name, provider } = context.subscription;
-    const requests = await session.rows<{ set: string; offset: Offset; lsn?: Lsn }>(
+    const requests = await session.rows<SkipRequest>(
       `SELECT DISTINCT set_name AS set, r.sequence_number::float8 AS offset FROM walbus.skip_request r JOIN walbus.reader_progress USING (sub_id)
        WHERE sub_id = $1 AND r.sequence_number >= (position #>> ARRAY['topics', set_name, 'offset'])::bigint`,
       [id],
@@ -30,7 +36,7 @@ export class Skips {
     const bus = new Bus(context.brokers, signal);
     for (const request of context.hasKafka ? requests : []) {
       const topic = setTopic(provider, request.set);
-      if (request.offset >= (await bus.end(topic))) continue;
+      if (request.offset < (await bus.start(topic)) || request.offset >= (await bus.end(topic))) continue;
       const record = await firstRecord(bus, topic, [request.offset, offsetBy(request.offset, 1)], isAny);
       if (record?.kind === 'transaction' && record.last) request.lsn = parseLsn(record.lsn);
       else
@@ -39,7 +45,16 @@ export class Skips {
         );
     }
     bus.close();
-    return new Skips(name, requests);
+    for (const request of requests) request.lsn ??= learnt.find((each) => isSame(each, request))?.lsn;
+    return new Skips(name, requests, learnt);
+  }
+
+  /** For a transaction that was not known from its start, as in an archive. What was written of it must be undone. */
+  checkMissed(last: Slice): void {
+    const request = this.find(last);
+    if (!request) return;
+    this.learnt.push({ ...request, lsn: last.lsn });
+    throw new WalbusError(`transaction ${request.offset} of set ${request.set} is read again, to be skipped`, 'Nothing needs doing.', true);
   }
 
   get isEmpty(): boolean {
@@ -50,7 +65,7 @@ export class Skips {
     if (this.isEmpty) return undefined;
     return this.requests.find(
       (request) =>
-        request.lsn === lsn || sequences?.some(({ set, offset }) => set === request.set && offset === request.offset),
+        request.lsn === lsn || sequences?.some((each) => isSame(each, request)),
     );
   }
 

@@ -25,6 +25,8 @@ import sets from './functions/sets.sql';
 import slots from './functions/slots.sql';
 import status from './functions/status.sql';
 import subscriptions from './functions/subscriptions.sql';
+import userCode from './functions/user-code.sql';
+import structure from './functions/structure.sql';
 import watermarks from './functions/watermarks.sql';
 import catalog from './migrations/001-catalog.sql';
 import unstreamedRows from './migrations/002-unstreamed-rows.sql';
@@ -56,6 +58,8 @@ const FUNCTIONS = [
   status,
   watermarks,
   filterGuard,
+  userCode,
+  structure,
   grants,
 ];
 

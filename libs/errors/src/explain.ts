@@ -26,7 +26,7 @@ const REMEDIES: Record<string, string> = {
   '23': "Drop the subscriber's constraint, or mend what it refuses.",
   '28': 'Check the user and the password, and the rules in pg_hba.conf.',
   '3D000': 'Check the name of the database.',
-  '42501': 'Grant that right to the role that walbus connects as.',
+  '42501': 'Grant that right to the role that walbus connects as. For row-level security, that is BYPASSRLS.',
   '42703': SAME_COLUMNS,
   '42804': SAME_COLUMNS,
   '42P01': SAME_COLUMNS,

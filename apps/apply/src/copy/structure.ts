@@ -11,6 +11,9 @@ import { type Session, forClientProgram, qualified } from '@walbus/postgres';
 import { type TableName, tableKey } from '@walbus/records';
 import type { Context } from '../context';
 import { replicaSession } from '../write/target';
+import { OWN_PATH } from '../write/user-code';
+import OWNERS from './owners.sql';
+import UNNEEDED from './unneeded.sql';
 import NEEDED_OBJECTS from './needed-objects.sql';
 
 const NO_SUCH_TARGET = ['3F000', '42P01', '42830'];
@@ -20,6 +23,8 @@ export interface Structure {
   tables: string;
   indexes: string;
   references: string[];
+  /** JSON, for walbus.adopt_objects. */
+  owners: string;
 }
 
 /**
@@ -46,10 +51,11 @@ async function program(name: string, args: string[], env: NodeJS.ProcessEnv, sig
   } catch (error) {
     const { stderr, code } = error as { stderr?: string; code?: string };
     const cause = code === 'ENOENT' ? 'was not found' : `failed: ${stderr?.trim().replace(/\s*\n/g, '; ')}`;
-    throw new WalbusError(
-      `${name} ${cause}`,
-      "synchronize_structure needs pg_dump and pg_restore on apply's PATH, no older than the provider.",
-    );
+    const remedy =
+      code === 'ENOENT' || /version/i.test(stderr ?? '')
+        ? "synchronize_structure needs pg_dump and pg_restore on apply's PATH, no older than the provider."
+        : "Mend what it reports. The provider's role must be able to read the subscribed tables, their partitions and their parents.";
+    throw new WalbusError(`${name} ${cause}`, remedy);
   }
 }
 
@@ -88,6 +94,8 @@ export async function dumpStructure(
   );
   const those = (present: boolean): Set<string> =>
     new Set(objects.filter((each) => each.present === present).map(({ object }) => object));
+  const owners = await ask(OWNERS, [JSON.stringify(needed), [...those(false)]]);
+  const unneeded = await ask<{ option: string }>(UNNEEDED, [JSON.stringify(needed)]);
   const references = await ask<{ command: string }>(
     `SELECT format('ALTER TABLE %s ADD CONSTRAINT %I %s', conrelid::regclass, conname, pg_get_constraintdef(oid)) AS command
      FROM pg_constraint WHERE contype = 'f' AND conparentid = 0 AND conrelid = ANY ($1)`,
@@ -106,8 +114,8 @@ export async function dumpStructure(
       '-w',
       '-E',
       'UTF8',
-      '-N',
-      'walbus',
+      '--no-subscriptions',
+      ...unneeded.map(({ option }) => option),
       `--snapshot=${snapshot.name}`,
       '-f',
       archive,
@@ -137,6 +145,7 @@ export async function dumpStructure(
       tables: await section('pre-data'),
       indexes: await section('post-data'),
       references: references.map(({ command }) => command),
+      owners: JSON.stringify(owners),
     };
   } finally {
     await rm(folder, { recursive: true, force: true });
@@ -152,14 +161,30 @@ export async function createStructure(
 ): Promise<void> {
   if (!structure) return;
   const { tables, indexes, references } = structure;
-  await session
-    .run(rowsFollow ? tables : tables + indexes)
-    .catch((error) => Promise.reject(within('creating the structure', error)));
+  try {
+    await session.run(`${rowsFollow ? tables : tables + indexes}; ${OWN_PATH}`);
+    await adopt(session, structure, rowsFollow);
+  } catch (error) {
+    throw within('creating the structure', error);
+  }
   await session.run(
     `INSERT INTO walbus.pending_structure (sub_id, stage, command)
      SELECT $1::oid, 'indexes', $2 WHERE $3 UNION ALL SELECT $1, 'references', unnest($4::text[])`,
     [id, indexes, rowsFollow, references],
   );
+}
+
+/** A table that stays ours must not bring code that its owner on the provider chose. */
+async function adopt(session: Session, { owners, indexes }: Structure, indexesPending: boolean): Promise<void> {
+  const orphans = await session.value<string | null>('SELECT json_agg(each)::text FROM walbus.adopt_objects($1) each', [owners]);
+  if (!orphans) return;
+  await session.run(`SAVEPOINT trial; ${indexesPending ? indexes : ''}; ${OWN_PATH}`);
+  await session.run(
+    `SELECT walbus.refuse_orphan('table ' || relation, role) FROM json_to_recordset($1) AS orphan (relation regclass, role text)
+     WHERE walbus.runs_code(relation)`,
+    [orphans],
+  );
+  await session.run('ROLLBACK TO trial; RELEASE trial');
 }
 
 export async function runPendingStructure(

@@ -1,8 +1,8 @@
 // COPY from a provider's snapshot into the subscriber. A table's rows and its new state commit together. Only an
 // empty table is filled in pieces, and each piece leaves its transaction id, so that a new attempt can take it back.
 import { type Snapshot, type SourceTable, blocksOf, briefly, joinSnapshot, openTable } from '@walbus/catalog';
-import { type WalbusError, crashPoint, explain, within } from '@walbus/errors';
-import { type Session, identifiers, literal } from '@walbus/postgres';
+import { type WalbusError, crashPoint, sqlState, within } from '@walbus/errors';
+import { type Session, literal } from '@walbus/postgres';
 import { tableLabel } from '@walbus/records';
 import { childOf, pause, together } from '@walbus/service';
 import { type Context, Superseded } from '../context';
@@ -10,11 +10,13 @@ import { Comparison } from '../verify/comparison';
 import { type Table, Tables } from '../write/tables';
 import { Target, tagOrigin } from '../write/target';
 import { asJson, transformAll } from '../write/transform';
+import { RUN_DEFERRED, withApplicationPath } from '../write/user-code';
 import { merge } from './merge';
-import { STAGED, columnsFor, formatFor, stage, transfer } from './transfer';
+import { STAGED, columnsFor, formatFor, load, stage, transfer } from './transfer';
 
 /** 8 MB: smaller pieces are not worth a session. */
 const PIECE_BLOCKS = 1024;
+const UNIQUE_VIOLATION = '23505';
 
 export interface TableCopy extends SourceTable {
   token: string;
@@ -25,8 +27,6 @@ export interface TableCopy extends SourceTable {
 
 interface Job {
   copy: TableCopy;
-  /** None if a transform takes the rows. */
-  table: Table | undefined;
   mode: 'fill' | 'replace' | 'merge' | 'mend';
   unfinished: number;
   whole: boolean;
@@ -57,7 +57,7 @@ export async function copyRows(
     if (!tables.transformOf(copy)) pieces.push(...(await plan(context, session, snapshot, copy, tables.get(copy))));
     else
       pieces.push({
-        job: { copy, table: undefined, mode: 'replace', unfinished: 1, whole: true, rows: 0 },
+        job: { copy, mode: 'replace', unfinished: 1, whole: true, rows: 0 },
         blocks: '',
         rows: 0,
       });
@@ -132,7 +132,10 @@ async function plan(
       await session.run(
         `SET LOCAL session_replication_role = replica; SET LOCAL walbus.replaying = on; ${tagOrigin(subscription.provider)}`,
       );
-      await session.run(`DELETE FROM ${table.only} WHERE xmin::text = ANY ($1)`, [copy.pieceXids]);
+      await withApplicationPath(session, table.runsCode, () =>
+        session.run(table.guarded(`DELETE FROM ${table.only} WHERE xmin::text = ANY ($1::text[])`), [copy.pieceXids]),
+      );
+      await session.run(RUN_DEFERRED);
       await session.run(`UPDATE walbus.table_sync SET piece_xids = '{}' WHERE ${claimOf(subscription.id, copy)}`);
     });
   }
@@ -143,7 +146,6 @@ async function plan(
     empty && !table.triggers ? Math.max(1, Math.min(subscription.copyJobs, Math.floor(blocks / PIECE_BLOCKS))) : 1;
   const job: Job = {
     copy,
-    table,
     mode: empty ? 'fill' : copy.mend ? 'mend' : copy.replace ? 'replace' : 'merge',
     unfinished: count,
     whole: count === 1,
@@ -188,17 +190,20 @@ async function writePiece(
   snapshot: Snapshot,
   source: Session,
   target: Target,
-  { copy, table, mode }: Job,
+  { copy, mode }: Job,
   from: string,
 ): Promise<number> {
   const { subscription } = context;
   const { session, tables } = target;
-  if (!table) {
+  const transform = tables.transformOf(copy);
+  if (transform) {
     await session.run(`CREATE TEMP TABLE ${STAGED} (body jsonb) ON COMMIT DROP`);
     const rows = await transfer(source, `SELECT ${asJson(copy.columns)} FROM ${from}`, session, STAGED);
-    await transformAll(session, tables.transformOf(copy)!, subscription.provider, STAGED);
+    await withApplicationPath(session, true, () => transformAll(session, transform, subscription.provider, STAGED));
     return rows;
   }
+  await tables.refresh([copy]);
+  const table = tables.get(copy);
   if (mode === 'mend') {
     const comparison = await Comparison.of({ provider: source, subscriber: session }, subscription, copy, table);
     await comparison.narrowTo(await comparison.differingRanges());
@@ -207,16 +212,17 @@ async function writePiece(
   const { names, values } = columnsFor(table, copy);
   const query = `SELECT ${values.join(', ')} FROM ${from}`;
   const format = await formatFor(source, copy, table, names);
-  if (mode === 'merge' && copy.key.length > 0 && subscription.policy !== 'error') {
-    await stage(session, table, names);
-    const rows = await transfer(source, query, session, STAGED, format);
-    await merge(context, target, snapshot, copy, table, names);
-    return rows;
-  }
-  if (mode === 'replace') await session.run(`DELETE FROM ${table.only} WHERE ${table.scope}`);
-  const into = `${table.name} ${names.length > 0 ? `(${identifiers(names)})` : ''}`;
-  return transfer(source, query, session, into, format).catch((error) => {
-    const resync = "Remove the subscriber's rows that clash, or call walbus.alter_subscription_resynchronize_table().";
-    throw /duplicate key/.test(explain(error).message) ? within('it is not empty', error, resync) : error;
+  return withApplicationPath(session, table.runsCode, async () => {
+    if (mode === 'merge' && copy.key.length > 0 && subscription.policy !== 'error') {
+      await stage(session, table, names);
+      const rows = await load(source, query, session, { table, names, into: STAGED, format });
+      await merge(context, target, snapshot, copy, table, names);
+      return rows;
+    }
+    if (mode === 'replace') await session.run(table.guarded(`DELETE FROM ${table.only} WHERE ${table.scope}`));
+    return load(source, query, session, { table, names, into: table.name, format }).catch((error) => {
+      const resync = "Remove the subscriber's rows that clash, or call walbus.alter_subscription_resynchronize_table().";
+      throw sqlState(error) === UNIQUE_VIOLATION ? within('it is not empty', error, resync) : error;
+    });
   });
 }

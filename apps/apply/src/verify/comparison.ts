@@ -3,9 +3,10 @@
 import { randomInt } from 'node:crypto';
 import { type Blocks, type SourceTable, blocksOf } from '@walbus/catalog';
 import { type Session, identifier, identifiers, literal, only, outputOf } from '@walbus/postgres';
-import { STAGED, columnsFor, stage, transfer } from '../copy/transfer';
+import { STAGED, columnsFor, load, scratchTable, stage } from '../copy/transfer';
 import type { Subscription } from '../subscription';
 import type { Table } from '../write/tables';
+import { withApplicationPath } from '../write/user-code';
 import { type Kind, type Tolerance, toleranceFor } from './tolerance';
 
 const RANGES = { least: 64, most: 65_536, blocksEach: 4 };
@@ -80,8 +81,6 @@ export class Comparison {
     table: Table,
   ): Promise<Comparison> {
     const { provider, subscriber } = sessions;
-    // As on the provider, so that names in values come qualified.
-    await subscriber.run(`SET LOCAL search_path = ''`);
     const columns = table.writable(source.columns);
     const converted = await provider.value<string[]>(
       `SELECT ARRAY(SELECT name FROM unnest($2::text[], $3::text[]) AS given (name, type) JOIN pg_attribute ON attrelid = $1 AND attname = name
@@ -144,11 +143,9 @@ export class Comparison {
     const { there, here, names, table } = this;
     await stage(here.session, table, names);
     const { values } = columnsFor(table, this.source);
-    await transfer(
-      there.session,
-      `SELECT ${values.join(', ')} FROM ${there.from} AND ${selection(there)}`,
-      here.session,
-      STAGED,
+    const query = `SELECT ${values.join(', ')} FROM ${there.from} AND ${selection(there)}`;
+    await withApplicationPath(here.session, table.runsCode, () =>
+      load(there.session, query, here.session, { table, names, into: STAGED }),
     );
     // An identity column that is generated always takes a given value only in an insert.
     const paired = textOf([...this.key, ...names.filter((name) => table.column(name).fixed)].map(identifier));
@@ -156,7 +153,8 @@ export class Comparison {
       SELECT tableoid AS relation, ctid AS place, ${paired} AS paired, row_number() OVER (PARTITION BY ${paired}) AS nth,
         ${textOf(names.map(identifier))} AS body, ARRAY[${this.key.map((name) => outputOf(identifier(name))).join(', ')}]::text[] AS key
       FROM ${from})`;
-    await here.session.run(`CREATE TEMP TABLE ${DIFFERENCES} ON COMMIT DROP AS
+    await scratchTable(here.session, table, DIFFERENCES, ['kind text', 'key text[]', 'relation oid', 'ours tid', 'theirs tid']);
+    await here.session.run(`INSERT INTO ${DIFFERENCES}
       SELECT CASE WHEN ours.place IS NULL THEN 'missing' WHEN theirs.place IS NULL THEN 'extra' ELSE 'changed' END AS kind,
         coalesce(ours.key, theirs.key) AS key, ours.relation, ours.place AS ours, theirs.place AS theirs
       FROM ${numbered(`${here.from} AND ${selection(here)}`)} ours FULL JOIN ${numbered(STAGED)} theirs USING (paired, nth)
@@ -201,13 +199,14 @@ export class Comparison {
       missing: `INSERT INTO ${table.name} ${names.length > 0 ? `(${identifiers(names)})` : ''} OVERRIDING SYSTEM VALUE
         SELECT ${names.map((name) => `c.${identifier(name)}`).join(', ')} FROM ${pairs} WHERE`,
     };
-    // The table's own triggers may count on the usual path.
-    await this.here.session.run('SET LOCAL search_path TO DEFAULT');
+    const { session } = this.here;
     let rows = 0;
-    for (const [kind, statement] of Object.entries(statements)) {
-      if (statement && !(kind in this.tolerance))
-        rows += (await this.here.session.run(`${statement} d.kind = $1`, [kind])).rowCount!;
-    }
+    await withApplicationPath(session, table.runsCode, async () => {
+      for (const [kind, statement] of Object.entries(statements)) {
+        if (statement && !(kind in this.tolerance))
+          rows += (await session.run(table.guarded(`${statement} d.kind = $1::text`, names), [kind])).rowCount!;
+      }
+    });
     return rows;
   }
 

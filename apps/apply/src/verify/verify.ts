@@ -112,13 +112,7 @@ async function copyingTables({ subscription }: Context, session: Session): Promi
   return new Set((await session.rows<SourceTable>(text, [subscription.id])).map(tableKey));
 }
 
-async function openComparison(
-  { subscription }: Context,
-  provider: Session,
-  subscriber: Session,
-  source: SourceTable,
-): Promise<Comparison> {
-  const tables = new Tables(subscriber, subscription);
+async function openComparison(tables: Tables, provider: Session, subscriber: Session, source: SourceTable): Promise<Comparison> {
   await tables.refresh([source]);
   const table = tables.get(source);
   // The provider's first: whoever holds its lock may be waiting for apply to write the subscriber's table.
@@ -137,7 +131,7 @@ async function compareTable(
   const { source, verdict } = finding;
   if (new Tables(subscriber, context.subscription).transformOf(source))
     return void (verdict.reason = 'it has a transform');
-  const comparison = await openComparison(context, snapshot.session, subscriber, source);
+  const comparison = await openComparison(new Tables(subscriber, context.subscription), snapshot.session, subscriber, source);
   const ranges = await comparison.differingRanges((share) => options.onProgress(verdict.table, share));
   Object.assign(verdict, { result: 'equal', rows: comparison.rows });
   if (!ranges) return;
@@ -172,7 +166,7 @@ async function mendTables(context: Context, lane: string, findings: Finding[]): 
         if (!source || copying.has(tableKey(source))) continue;
         await target.beginCopy();
         await checkStillHeld(context, lane, session, snapshot);
-        const comparison = await openComparison(context, snapshot.session, session, source);
+        const comparison = await openComparison(target.tables, snapshot.session, session, source);
         await comparison.narrowTo(selection);
         verdict.mended += await comparison.mend();
         await target.commit(snapshot.lsn, snapshot.time);

@@ -24,9 +24,11 @@ import {
   clashes,
   firstTry,
   identity,
+  insertion,
 } from './row-statements';
 import { MissingTable, type Table, type Tables } from './tables';
 import { transform } from './transform';
+import { CHECK_SESSION, firstRowAs } from './user-code';
 
 const PIPELINED = 500;
 
@@ -98,7 +100,7 @@ export class OrderedPath {
 
   private async tryAll(statements: Statement[]): Promise<boolean> {
     const done = await touchOneEach(this.session, 'SAVEPOINT tries', statements);
-    await this.session.run(`${done ? '' : 'ROLLBACK TO tries;'} RELEASE tries`);
+    await this.session.run(done ? 'RELEASE tries' : `ROLLBACK TO tries; RELEASE tries; ${CHECK_SESSION}`);
     return done;
   }
 
@@ -118,36 +120,42 @@ export class OrderedPath {
 
   private async insert(table: Table, slice: Slice, change: Insert): Promise<void> {
     const { row } = change;
-    if (await this.run(firstTry(table, change, this.origin.undisputed)!)) return;
-    // If nothing is found, a trigger has turned the row away.
+    const insert = (statement: Condition): Promise<boolean> => this.run(table, statement, Object.keys(row));
+    if (!table.triggers && (await insert(insertion(table, row, clashes(table, row))))) return;
     for (const clash of clashes(table, row)) {
       const found = await this.find(table, clash);
       if (!found) continue;
       if (await this.resolve(slice, change, 'insert_exists', found)) await this.overwrite(table, found, row);
       return;
     }
+    // What was in the way may have been deleted while we waited for it. Now only a trigger can turn the row away.
+    await insert(insertion(table, row));
   }
 
   private async update(table: Table, slice: Slice, change: Update): Promise<void> {
-    const { row } = change;
-    if (await this.direct(table, change)) return;
-    const found = await this.find(table, identity(table, change));
+    const found = await this.tryOrFind(table, change);
+    if (found === 'done') return;
     if (!found) return this.conflicts.record(slice, change, 'update_missing', 'skip', null);
     if (found.undisputed || (await this.resolve(slice, change, 'update_differs', found)))
-      await this.overwrite(table, found, row);
+      await this.overwrite(table, found, change.row);
   }
 
   private async delete(table: Table, slice: Slice, change: Delete): Promise<void> {
-    if (await this.direct(table, change)) return;
-    const found = await this.find(table, identity(table, change));
-    if (found) await this.run((parameters) => `DELETE FROM ${table.only} AS t WHERE ${parameters.at(found)}`);
+    const found = await this.tryOrFind(table, change);
+    if (found === 'done') return;
+    if (found) await this.run(table, (parameters) => `DELETE FROM ${table.only} AS t WHERE ${parameters.at(found)}`);
     else await this.conflicts.record(slice, change, 'delete_missing', 'skip', null);
   }
 
-  /** A trigger that turns the change away must not be asked twice, so with triggers we look first. */
-  private async direct(table: Table, change: Update | Delete): Promise<boolean> {
+  /**
+   * A trigger that turns the change away must not be asked twice, so with triggers we look first. A statement that has
+   * waited for a row cannot see the one that replaced it, so there is always a second look.
+   */
+  private async tryOrFind(table: Table, change: Update | Delete): Promise<Found | 'done' | undefined> {
+    const look = (): Promise<Found | undefined> => this.find(table, identity(table, change));
     const statement = table.triggers ? undefined : firstTry(table, change, this.origin.undisputed);
-    return statement !== undefined && this.run(statement);
+    if (!statement) return (await look()) ?? look();
+    return (await this.run(table, statement)) ? 'done' : look();
   }
 
   private async resolve(slice: Slice, change: Insert | Update, type: ConflictType, found: Found): Promise<boolean> {
@@ -176,13 +184,14 @@ export class OrderedPath {
     const keepsFixed =
       fixed.length === 0 ||
       (await this.run(
+        table,
         (parameters) => `SELECT FROM ${table.only} AS t WHERE ${at(parameters)} AND ${parameters.match(fixed, row)}`,
       ));
-    if (keepsFixed) return void (await this.run(assignment(table, row, at)));
+    if (keepsFixed) return void (await this.run(table, assignment(table, row, at)));
 
     // An identity column that is generated always takes a given value only in an insert.
     const columns = table.writable([...table.columns.keys()]);
-    await this.run((parameters) => {
+    await this.run(table, (parameters) => {
       const values = columns.map((column) =>
         Object.hasOwn(row, column.name) ? parameters.of(column, row) : `gone.${identifier(column.name)}`,
       );
@@ -197,13 +206,14 @@ export class OrderedPath {
     const { undisputed, authorship } = this.origin;
     const text = `SELECT t.tableoid, t.ctid, ${table.asRecord('t')}::text AS row, ${undisputed} AS undisputed, ${authorship}
                   FROM ${table.only} AS t WHERE ${where(parameters)} LIMIT 1 FOR UPDATE`;
-    return (await this.session.repeat<Found>(text, parameters.values)).rows[0];
+    const { rows } = await this.session.repeat<{ found: Found | null }>(firstRowAs(table.writer(), text), parameters.values);
+    return rows[0]?.found ?? undefined;
   }
 
   /** Whether the statement touched a row. */
-  private async run(build: Condition): Promise<boolean> {
+  private async run(table: Table, build: Condition, inserted?: string[]): Promise<boolean> {
     const parameters = new Parameters();
-    const text = build(parameters);
+    const text = table.guarded(build(parameters), inserted);
     return (await this.session.repeat(text, parameters.values)).rowCount !== 0;
   }
 }

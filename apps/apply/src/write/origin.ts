@@ -50,14 +50,14 @@ export class Origin {
   get undisputed(): string {
     return this.tracked === undefined
       ? 'true'
-      : `coalesce((pg_xact_commit_timestamp_origin(t.xmin)).roident = ${this.tracked}, true)`;
+      : `coalesce((pg_xact_commit_timestamp_origin(t.xmin)).roident = ${this.tracked}::oid, true)`;
   }
 
   /** SQL for a row `t`: the columns `time` and `origin`, a node's name or NULL for a local write. */
   get authorship(): string {
     if (this.tracked === undefined) return 'NULL AS time, NULL AS origin';
-    return `walbus.iso(pg_xact_commit_timestamp(t.xmin)) AS time,
-            (SELECT regexp_replace(roname, '^walbus_[0-9]+_', '') FROM pg_replication_origin
+    return `pg_catalog.to_char(pg_xact_commit_timestamp(t.xmin) AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"') AS time,
+            (SELECT pg_catalog.regexp_replace(roname, '^walbus_[0-9]+_', '') FROM pg_replication_origin
              WHERE roident = (pg_xact_commit_timestamp_origin(t.xmin)).roident) AS origin`;
   }
 

@@ -13,7 +13,7 @@ interface Plan {
 
 /** A row that we have locked. */
 export interface Found {
-  tableoid: number;
+  tableoid: string;
   ctid: string;
   row: string;
   undisputed: boolean;
@@ -90,20 +90,23 @@ export function firstTry(table: Table, change: RowChange, undisputed: string): C
   if (change.op === 'delete')
     return (parameters) => `DELETE FROM ${table.only} AS t WHERE ${identity(table, change)(parameters)}`;
   const { row } = change;
-  const columns = table.writable(Object.keys(row));
   if (change.op === 'update') {
-    const fixed = columns.filter((column) => column.fixed);
+    const fixed = table.writable(Object.keys(row)).filter((column) => column.fixed);
     return assignment(table, row, (parameters) =>
       [identity(table, change)(parameters), undisputed, ...fixed.map((column) => parameters.match([column], row))].join(
         ' AND ',
       ),
     );
   }
+  return insertion(table, row, clashes(table, row));
+}
+
+/** It inserts nothing if a row meets one of the conditions. */
+export function insertion(table: Table, row: Row, unless: Condition[] = []): Condition {
+  const columns = table.writable(Object.keys(row));
   return (parameters) => {
     const list = columns.length > 0 ? `(${identifiers(columns.map(({ name }) => name))})` : '';
-    const free = clashes(table, row).map(
-      (clash) => ` AND NOT EXISTS (SELECT FROM ${table.only} AS t WHERE ${clash(parameters)})`,
-    );
+    const free = unless.map((clash) => ` AND NOT EXISTS (SELECT FROM ${table.only} AS t WHERE ${clash(parameters)})`);
     const values = columns.map((column) => parameters.of(column, row));
     return `INSERT INTO ${table.name} ${list} OVERRIDING SYSTEM VALUE SELECT ${values.join(', ')} WHERE true${free.join('')}`;
   };
@@ -124,8 +127,9 @@ export class FirstTries {
     let plan = plans.get(id);
     if (!plan) {
       const parameters = new Parameters();
-      const text = firstTry(table, change, this.undisputed)?.(parameters);
-      if (!text) return undefined;
+      const plain = firstTry(table, change, this.undisputed)?.(parameters);
+      if (!plain) return undefined;
+      const text = table.guarded(plain, change.op === 'insert' ? Object.keys(row) : undefined);
       if (plans.size === MAX_PLANS) plans.clear();
       plans.set(id, (plan = { text, sources: parameters.sources.map(([from, name]) => [from === key, name]) }));
     }

@@ -26,11 +26,12 @@ function given(
   columns: Column[],
   rows: RawChange[],
   part: 'key' | 'row',
+  order = 'ORDER BY 1',
 ): { from: string; values: Buffer[]; value: (column: Column) => string } {
-  const lists = columns.map((_, i) => `unnest($${i + 1}::text[]) AS c${i}`).join(', ');
+  const lists = columns.map((_, i) => `pg_catalog.unnest($${i + 1}::text[]) AS c${i}`).join(', ');
   const typed = columns.map(({ baseType }, i) => `c${i}::${baseType}`).join(', ');
   return {
-    from: `(SELECT ${typed} FROM (SELECT ${lists}) AS texts ORDER BY 1) AS u`,
+    from: `(SELECT ${typed} FROM (SELECT ${lists}) AS texts ${order}) AS u`,
     values: arraysOf(
       rows,
       part,
@@ -55,7 +56,7 @@ export function* statementsFor(table: Table, net: NetChanges, undisputed: string
   const byKey = (rows: RawChange[], expected: number, statement: (from: string) => string): SetStatement => {
     const { from, values, value } = given(key, rows, 'key');
     const found = key.map((column) => matches(column, value(column))).join(' AND ');
-    return counted(expected, `${statement(from)} WHERE ${found}`, values);
+    return counted(expected, table.guarded(`${statement(from)} WHERE ${found}`), values);
   };
   const { absent, deletes } = net;
   if (absent.length > 0) yield byKey(absent, 0, (from) => `SELECT FROM ${table.only} AS t, ${from}`);
@@ -70,14 +71,24 @@ export function* statementsFor(table: Table, net: NetChanges, undisputed: string
     const where = [...compared.map((column) => matches(column, value(column))), undisputed].join(' AND ');
     const assignments = assigned.map((column) => `${identifier(column.name)} = ${value(column)}`).join(', ');
     yield assignments
-      ? counted(rows.length, `UPDATE ${table.only} AS t SET ${assignments} FROM ${from} WHERE ${where}`, values)
+      ? counted(rows.length, table.guarded(`UPDATE ${table.only} AS t SET ${assignments} FROM ${from} WHERE ${where}`), values)
       : impossible;
   }
 
   for (const rows of byColumns(net.inserts)) {
-    const columns = table.writable(rows[0]!.shape.row.names).map(({ name }) => name);
-    yield columns.length === 0 ? impossible : copying(table, columns, rows);
+    const columns = table.writable(rows[0]!.shape.row.names);
+    const names = columns.map(({ name }) => name);
+    if (names.length === 0) yield impossible;
+    else yield table.writer(names) === undefined ? copying(table, names, rows) : inserting(table, columns, rows);
   }
+}
+
+/** COPY cannot run inside the function that takes another role's rights. */
+function inserting(table: Table, columns: Column[], rows: RawChange[]): SetStatement {
+  const names = columns.map(({ name }) => name);
+  const { from, values } = given(columns, rows, 'row', '');
+  const text = `INSERT INTO ${table.name} (${identifiers(names)}) OVERRIDING SYSTEM VALUE SELECT * FROM ${from}`;
+  return counted(rows.length, table.guarded(text, names), values);
 }
 
 function copying(table: Table, columns: string[], rows: RawChange[]): SetStatement {

@@ -3,12 +3,15 @@ import { WalbusError } from '@walbus/errors';
 import { type Session, type Statement, identifier, literal, only, qualified } from '@walbus/postgres';
 import { type Row, type RowChange, type TableName, tableKey, tableLabel } from '@walbus/records';
 import type { Mapping, Subscription } from '../subscription';
+import { asRole } from './user-code';
 
 export interface Column {
   name: string;
   /** Without domain or length, so that a value that does not fit is refused, never cut. */
   baseType: string;
   type: string;
+  /** The type with its collation. */
+  declared: string;
   equals: string;
   generated: boolean;
   /** GENERATED ALWAYS AS IDENTITY: it can be inserted but not updated. */
@@ -22,6 +25,12 @@ interface Description {
   /** Of the indexes that find a row for certain, the replica identity first. */
   uniques: string[][];
   triggers: boolean;
+  /** Null if it could become apply's role anyway. */
+  untrustedOwner: number | null;
+  /** Every write may run code. */
+  code: boolean;
+  /** The columns whose defaults run code. */
+  codeDefaults: string[];
 }
 
 export class MissingTable extends WalbusError {
@@ -48,14 +57,18 @@ export class Table {
   readonly uniques: string[][];
   readonly triggers: boolean;
   readonly columns: Map<string, Column>;
+  /** Some write may run the application's code. */
+  readonly runsCode: boolean;
 
   constructor(
     /** Its name here, which a mapping may make another than the provider's. */
     readonly local: TableName,
     readonly version: string,
-    { id, partitioned, columns, uniques, triggers }: Description,
+    private readonly description: Description,
     readonly stamp: Stamp | undefined,
   ) {
+    const { id, partitioned, columns, uniques, triggers, code, codeDefaults } = description;
+    this.runsCode = code || codeDefaults.length > 0;
     this.name = qualified(local);
     this.only = only(local, partitioned);
     this.columns = new Map(columns.map((column) => [column.name, column]));
@@ -64,7 +77,24 @@ export class Table {
 
   /** SQL that holds for the provider's rows. */
   get scope(): string {
-    return this.stamp ? `${identifier(this.stamp.column)} = ${literal(this.stamp.site)}` : 'true';
+    const { stamp } = this;
+    return stamp ? `${identifier(stamp.column)} ${this.column(stamp.column).equals} ${literal(stamp.site)}` : 'true';
+  }
+
+  get untrustedOwner(): number | undefined {
+    return this.description.untrustedOwner ?? undefined;
+  }
+
+  /** The role that a write must run as, if not ours. `inserted` are the columns that an insert gives. */
+  writer(inserted?: string[]): number | undefined {
+    const { code, codeDefaults } = this.description;
+    return code || codeDefaults.some((name) => inserted?.includes(name) === false) ? this.untrustedOwner : undefined;
+  }
+
+  /** The statement as it must be sent. */
+  guarded(statement: string, inserted?: string[]): string {
+    const role = this.writer(inserted);
+    return role === undefined ? statement : asRole(role, statement);
   }
 
   /** Some of the provider's columns, with the one that we add. */
@@ -94,7 +124,7 @@ export class Table {
     const members = names.map((name) => {
       const value = `${alias}.${identifier(name)}`;
       const plain = /^pg_catalog\.(int2|int4|bool)$/.test(this.column(name).baseType);
-      return `jsonb_build_object(${literal(name)}, ${plain ? value : `${value}::text`})`;
+      return `pg_catalog.jsonb_build_object(${literal(name)}, ${plain ? value : `${value}::text`})`;
     });
     return `(${["'{}'::jsonb", ...members].join(' || ')})`;
   }
@@ -109,23 +139,18 @@ export class Table {
 export const matches = ({ name, equals, baseType }: Column, value: string): string =>
   `t.${identifier(name)}::${baseType} ${equals} ${value}::${baseType}`;
 
-const TRIGGERS = `
-  FROM pg_trigger WHERE tgenabled IN ('A', 'R') AND tgtype & 28 <> 0
-    AND tgrelid = ANY (CASE relkind WHEN 'p' THEN ARRAY(SELECT relid::oid FROM pg_partition_tree(c.oid)) ELSE ARRAY[c.oid] END)`;
+const VERSIONS = 'SELECT walbus.table_version(name, $2) AS version FROM json_array_elements_text($1) name';
 
-const VERSIONS = `
-  SELECT (SELECT concat_ws(' ', c.oid, c.xmin, EXISTS (SELECT ${TRIGGERS}),
-                           ARRAY(SELECT a.xmin FROM pg_attribute a WHERE attrelid = c.oid AND attnum > 0),
-                           ARRAY(SELECT i.xmin FROM pg_index i WHERE indrelid = c.oid))
-          FROM pg_class c WHERE c.oid = to_regclass(name)) AS version
-  FROM json_array_elements_text($1) name`;
-
+// Anyone can define an operator named =, but only an administrator can put it in an operator class.
 const DESCRIPTION = `
-  SELECT c.oid AS id, relkind = 'p' AS partitioned, EXISTS (SELECT ${TRIGGERS}) AS triggers,
+  SELECT c.oid AS id, relkind = 'p' AS partitioned, walbus.has_replica_triggers(c) AS triggers,
+    CASE WHEN NOT trusted THEN relowner END AS "untrustedOwner", walbus.defaults_with_code(c.oid)::text[] AS "codeDefaults",
+    NOT trusted AND walbus.can_write_as_owner(c) AND walbus.is_open_ended(c) OR walbus.runs_code(c.oid) AS code,
     (SELECT coalesce(json_agg(json_build_object(
               'name', attname, 'type', format_type(atttypid, atttypmod), 'generated', attgenerated <> '', 'fixed', attidentity = 'a',
+              'declared', concat_ws(' COLLATE ', format_type(atttypid, atttypmod), nullif(attcollation, 0)::regcollation),
               'baseType', format('%s.%I', base.typnamespace::regnamespace, base.typname),
-              'equals', format('OPERATOR(%s.=)', coalesce((SELECT min(oprnamespace) FROM pg_operator
+              'equals', format('OPERATOR(%s.=)', coalesce((SELECT min(oprnamespace) FROM pg_operator o JOIN pg_amop ON amopopr = o.oid
                 WHERE oprname = '=' AND oprleft = base.oid AND oprright = base.oid)::regnamespace, 'pg_catalog'))) ORDER BY attnum), '[]')
      FROM pg_attribute, LATERAL (
        WITH RECURSIVE chain AS (
@@ -136,17 +161,22 @@ const DESCRIPTION = `
     (SELECT coalesce(json_agg(ARRAY(SELECT attname FROM pg_attribute WHERE attrelid = c.oid AND attnum = ANY ((indkey::int2[])[0:indnkeyatts - 1]))
                               ORDER BY indisreplident DESC, indisprimary DESC, indexrelid), '[]')
      FROM pg_index WHERE indrelid = c.oid AND indisunique AND indimmediate AND indisvalid AND indpred IS NULL AND indexprs IS NULL) AS uniques
-  FROM pg_class c WHERE c.oid = $1::regclass`;
+  FROM pg_class c, walbus.is_trusted(relowner) trusted WHERE c.oid = $1::regclass`;
 
 /** They are asked for by their names on the provider. */
 export class Tables {
+  /** One that has been asked for runs the application's code, or has a transform. */
+  runCode: boolean;
   private readonly cache = new Map<string, Table>();
   private readonly mappings: Map<string, Mapping>;
 
   constructor(
     private readonly session: Session,
     private readonly subscription: Pick<Subscription, 'provider' | 'mappings'>,
+    /** For a writer: no untrusted owner can then add code between a refresh and the commit. */
+    private readonly locking = false,
   ) {
+    this.runCode = subscription.mappings.some(({ transform }) => transform);
     this.mappings = new Map(subscription.mappings.map((mapping) => [tableKey(mapping.source), mapping]));
   }
 
@@ -155,6 +185,7 @@ export class Tables {
     const locals = sources.map((source) => this.localName(source));
     const { rows } = await this.session.repeat<{ version: string | null }>(VERSIONS, [
       JSON.stringify(locals.map(qualified)),
+      this.locking,
     ]);
     for (const [i, key] of sources.map(tableKey).entries()) {
       const { version } = rows[i]!;
@@ -164,18 +195,28 @@ export class Tables {
         const column = this.mappings.get(key)?.originColumn;
         const stamp = column ? { column, site: this.subscription.provider } : undefined;
         this.cache.set(key, new Table(locals[i]!, version, described.rows[0]!, stamp));
+        this.runCode ||= this.cache.get(key)!.runsCode;
       }
     }
   }
 
-  /** Gives one row if the tables are as we know them. There is none for unknown tables, or ones with triggers. */
+  /** Fails unless the tables are as we know them, so that nothing behind it runs. There is none for unknown tables, or ones with triggers. */
   unchanged(sources: TableName[]): Statement | undefined {
     const tables = [...new Set(sources.map((source) => this.find(source)))];
     if (!tables.every((table): table is Table => table?.triggers === false)) return undefined;
     return {
-      text: `SELECT WHERE to_jsonb(ARRAY(${VERSIONS})) = $2`,
-      values: [JSON.stringify(tables.map(({ name }) => name)), JSON.stringify(tables.map(({ version }) => version))],
+      text: `SELECT 1 / (to_jsonb(ARRAY(${VERSIONS})) = $3)::int`,
+      values: [
+        JSON.stringify(tables.map(({ name }) => name)),
+        String(this.locking),
+        JSON.stringify(tables.map(({ version }) => version)),
+      ],
     };
+  }
+
+  /** Whether writing these needs the application's path. */
+  needPath(sources: TableName[]): boolean {
+    return this.runCode && sources.some((source) => this.transformOf(source) ?? this.find(source)?.runsCode);
   }
 
   find(source: TableName): Table | undefined {

@@ -20,6 +20,7 @@ import { OrderedPath, type Placed, touchOneEach } from './ordered';
 import { Origin } from './origin';
 import { type SetStatement, runAll, statementsFor } from './set-based';
 import { Tables } from './tables';
+import { APPLICATION_PATH, CHECK_SESSION, OWN_PATH, RUN_DEFERRED, withApplicationPath } from './user-code';
 
 /** Below this, the savepoint costs more round trips than it saves. */
 const SET_BASED_FROM = 6;
@@ -62,7 +63,7 @@ export class Target {
     private readonly origin: Origin,
   ) {
     const { subscription, shared } = context;
-    this.tables = new Tables(session, subscription);
+    this.tables = new Tables(session, subscription, true);
     this.conflicts = new ConflictLog(session, subscription.name, shared.metrics);
     this.ordered = new OrderedPath(session, subscription, this.tables, origin, this.conflicts);
   }
@@ -90,13 +91,14 @@ export class Target {
 
   async commit(lsn: Lsn, time: string): Promise<void> {
     const flush = this.context.synchronous ? [{ text: 'SET LOCAL synchronous_commit = local' }] : [];
-    await this.session.pipeline([...flush, ...this.origin.commit(lsn, time)]);
+    const deferred = this.tables.runCode ? [{ text: RUN_DEFERRED }] : [];
+    await this.session.pipeline([...deferred, ...flush, ...this.origin.commit(lsn, time)]);
     this.begun = false;
     this.conflicts.committed();
   }
 
   async rollback(): Promise<void> {
-    await this.session.run('ROLLBACK');
+    await this.session.run(`ROLLBACK; ${CHECK_SESSION}`);
     this.begun = false;
     this.conflicts.forget();
   }
@@ -118,6 +120,11 @@ export class Target {
     const byTable = total >= SET_BASED_FROM ? this.groupByTable(slices) : undefined;
     const names = byTable ? [...byTable.values()].map((rows): TableName => rows[0]!.shape) : slices.flatMap(tablesIn);
     await this.tables.refresh(names);
+    await withApplicationPath(this.session, this.tables.needPath(names), () => this.writeEach(slices, byTable));
+  }
+
+  private async writeEach(slices: Slice[], byTable: Map<string, RawChange[]> | undefined): Promise<void> {
+    const total = sizeOfAll(slices);
     const done = byTable ? await this.trySetBased(byTable) : new Set<string>();
 
     let ordered = 0;
@@ -139,10 +146,12 @@ export class Target {
     const total = sizeOfAll(slices);
     if (total > AT_ONCE_UP_TO) return false;
     const changes = placed(slices.flatMap(parsed));
-    const unchanged = this.tables.unchanged(changes.map(({ change }) => change));
+    const names = changes.map(({ change }) => change);
+    const unchanged = this.tables.unchanged(names);
     const tries = unchanged ? this.ordered.triesFrom(changes, 0) : [];
     if (!unchanged || tries.length < total) return false;
-    if (!(await touchOneEach(this.session, 'BEGIN', [storing, unchanged, ...tries])))
+    const writes = this.tables.needPath(names) ? [{ text: APPLICATION_PATH }, ...tries, { text: OWN_PATH }] : tries;
+    if (!(await touchOneEach(this.session, 'BEGIN', [storing, unchanged, ...writes])))
       return this.rollback().then(() => false);
     this.count('ordered', total);
     return true;
@@ -196,7 +205,7 @@ export class Target {
   }
 
   private async undo(): Promise<Set<string>> {
-    await this.session.run('ROLLBACK TO set_based; RELEASE set_based');
+    await this.session.run(`ROLLBACK TO set_based; RELEASE set_based; ${CHECK_SESSION}`);
     return new Set();
   }
 }

@@ -68,6 +68,14 @@ LANGUAGE sql AS $$
   GROUP BY 1, 2, 3
 $$;
 
+CREATE OR REPLACE FUNCTION walbus.rows_changed() RETURNS TABLE (relid oid, nspname name, relname name, insert float8, update float8, delete float8)
+LANGUAGE sql AS $$
+  SELECT root, n.nspname, n.relname, sum(n_tup_ins), sum(n_tup_upd), sum(n_tup_del)
+  FROM (SELECT coalesce(pg_partition_root(relid), relid)::oid AS root, * FROM pg_stat_xact_user_tables WHERE n_tup_ins + n_tup_upd + n_tup_del > 0) tables,
+    walbus.name_of(root) n
+  GROUP BY 1, 2, 3
+$$;
+
 -- Before and after a replicated command on a subscriber: a table's state goes with the table, not with its name.
 CREATE OR REPLACE FUNCTION walbus.synced_tables() RETURNS json LANGUAGE sql AS $$
   SELECT coalesce(json_agg(t), '[]') FROM (

@@ -67,6 +67,13 @@ CREATE OR REPLACE FUNCTION walbus.check_can_wait() RETURNS void LANGUAGE sql AS 
   WHERE current_setting('transaction_isolation') NOT LIKE 'read %'
 $$;
 
+-- By our clock, the time up to which every lane has brought all that the provider committed.
+CREATE OR REPLACE FUNCTION walbus.heard_until(subscription name) RETURNS timestamptz LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN (SELECT min(coalesce(committed_through - coalesce(clock_skew, '0'), '-infinity')) FROM walbus.source_paths
+          WHERE subscription_name = subscription AND via = '[]');
+END $$;
+
 CREATE OR REPLACE FUNCTION walbus.wait_for_sync(subscription_name name, relation regclass) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
   began timestamptz := clock_timestamp();
@@ -75,9 +82,17 @@ DECLARE
   target walbus.subscription;
   problem walbus.subscription_problem;
   state text;
+  heard timestamptz;
+  last_heard timestamptz;
+  last_progress timestamptz := began;
 BEGIN
   PERFORM walbus.check_can_wait();
   LOOP
+    -- This is read first, so that what is read below is no older.
+    heard := walbus.heard_until(subscription_name);
+    IF heard IS DISTINCT FROM last_heard OR state IS DISTINCT FROM 'unknown' THEN last_progress := clock_timestamp(); END IF;
+    last_heard := heard;
+    state := NULL;
     target := walbus.subscription_named(subscription_name);
     IF target.sub_stage = 'ready' AND target.sub_copy_request IS NULL
        AND (target.sub_running_revision = target.sub_revision OR NOT target.sub_enabled) THEN
@@ -86,11 +101,14 @@ BEGIN
       ELSE
         state := (walbus.show_subscription_table(subscription_name, relation)).status;
         -- The provider's request for a copy may still be on its way.
-        EXIT WHEN state = 'replicating' OR state = 'unknown' AND clock_timestamp() > began + '5 s';
+        EXIT WHEN state = 'replicating' OR state = 'unknown' AND heard > began;
       END IF;
     END IF;
 
-    IF NOT target.sub_enabled THEN
+    IF state = 'unknown' AND clock_timestamp() > last_progress + '30 s' + target.sub_apply_delay THEN
+      PERFORM walbus.refuse(format('nothing has come from the provider for 30 s, so it is not known whether table %s is to be copied', relation),
+                            'See walbus.what_holds_up(), and check that the provider''s decoder runs.', 'object_not_in_prerequisite_state');
+    ELSIF NOT target.sub_enabled THEN
       PERFORM walbus.refuse(format('subscription %s is disabled', subscription_name), 'Call walbus.alter_subscription_enable().',
                             'object_not_in_prerequisite_state');
     ELSIF EXISTS (SELECT FROM pg_locks WHERE pid = pg_backend_pid() AND mode = 'RowExclusiveLock'

@@ -286,11 +286,3 @@ BEGIN
   END IF;
   UPDATE walbus.subscription SET sub_provider_instance = instance, sub_slot_name = slot WHERE sub_id = id;
 END $$;
-
-CREATE OR REPLACE FUNCTION walbus.object_exists(kind text, names text[], arguments text[]) RETURNS boolean LANGUAGE plpgsql AS $$
-BEGIN
-  PERFORM pg_get_object_address(kind, names, arguments);
-  RETURN true;
-EXCEPTION WHEN undefined_object OR undefined_table OR undefined_function OR undefined_column OR invalid_schema_name THEN
-  RETURN false;
-END $$;
