@@ -1,0 +1,189 @@
+// From the last release to this build, one service at a time, under writes and DDL. After each step every reader must
+// get through a migration, a large transaction and a copy, so each mix of versions does real work.
+import { readFileSync, writeFileSync } from 'node:fs';
+import { join, resolve } from 'node:path';
+import { Child, Service, scratchFolder, until } from '@walbus/stack';
+import { linesOf } from '../support/archives';
+import { buildRelease, hasRelease } from '../support/release';
+import { keyedRecords } from '../support/topics';
+import { expectSameSchema, useWorld } from '../support/world';
+
+const world = useWorld();
+const SETS = ['default', 'default_insert_only', 'ddl_sql'];
+const CURRENT = resolve('dist');
+const PATIENCE_MS = 40_000;
+
+const run = (build, ...args) => new Child(process.execPath, [join(build, 'walbus.js'), ...args]).finished();
+
+/** A provider, a subscriber and one reader of each kind, any of which can be restarted from another build. */
+class Deployment {
+  readonly folder = scratchFolder();
+  readonly received = join(this.folder, 'client.jsonl');
+  readonly running = {};
+  followed = '';
+  rounds = 0;
+
+  constructor(
+    readonly provider,
+    readonly subscriber,
+    readonly released,
+  ) {
+    writeFileSync(this.received, '');
+  }
+
+  async start(name, build) {
+    const { provider, subscriber } = this;
+    const { kafka, name: node } = provider;
+    if (this.running[name]) expect([name, await this.running[name].process.stop('SIGTERM')]).toEqual([name, 0]);
+    const flags = {
+      decoder: ['--database', provider.url, '--record-bytes', '20000'],
+      apply: ['--database', subscriber.url],
+      archiver: ['--node', node, '--set', SETS.join(), '--dir', join(this.folder, 'archive'), '--interval', '1s'],
+      fanout: ['--node', node, '--partitions', '1'],
+    }[name];
+    if (flags) {
+      const env = { PATH: `${subscriber.server.programs}:${process.env.PATH}` };
+      const service = await Service.start([join(build, 'walbus.js'), name, '--kafka', kafka, ...flags], env);
+      provider.services.push(service);
+      this.running[name] = { build, process: service.process, port: service.port };
+      await this.waitFor(`${name} to be ready`, async () => (await service.get('/readyz')).ok);
+    } else {
+      const args = [join(build, 'client.js'), this.received, JSON.stringify({ kafka, node, sets: SETS })];
+      const client = new Child(process.execPath, ['test/support/ledger-client.mjs', ...args]);
+      provider.services.push(client);
+      this.running[name] = { build, process: client };
+    }
+  }
+
+  /** A failure shows what the services have complained of. */
+  waitFor(what, check) {
+    return until(what, check, PATIENCE_MS).catch((error) => {
+      const logs = Object.entries(this.running).map(([name, { process }]) => `${name}: ${process.output.slice(-800)}`);
+      throw new Error([error.message, ...logs].join('\n'));
+    });
+  }
+
+  archiveUrl() {
+    return `http://127.0.0.1:${this.running['archiver'].port}/`;
+  }
+
+  /** The released reader follows the archive to the end, whichever build writes it. */
+  async follow() {
+    const state = join(this.folder, 'followed.txt');
+    return (this.followed += await run(
+      this.released,
+      'diffs',
+      'follow',
+      this.archiveUrl(),
+      '--once',
+      '--state',
+      state,
+    ));
+  }
+
+  async fannedOut() {
+    const records = await keyedRecords(this.provider, `${this.provider.name}.public.ledger`);
+    return records
+      .filter(({ value }) => value)
+      .map(({ key, value }) => ({ key: JSON.parse(key), ...JSON.parse(value) }));
+  }
+
+  async exercise(after) {
+    const n = ++this.rounds;
+    const mark = `round ${n} is over`;
+    await this.provider.sql(`ALTER TABLE ledger ADD added_${n} int; CREATE INDEX ON ledger (added_${n})`);
+    await this.provider.sql(`CREATE TABLE copied_${n} AS SELECT g AS id FROM generate_series(1, 10) g`);
+    await this.provider
+      .sql(`INSERT INTO ledger (id, note, added_${n}) SELECT -1000 * ${n} - g, repeat('x', 200), g FROM generate_series(1, 300) g;
+                             INSERT INTO ledger (id, note) VALUES (${-n}, '${mark}')`);
+    const marked = `SELECT count(*) = 10 AND EXISTS (SELECT FROM ledger WHERE note = '${mark}') FROM copied_${n}`;
+    const readers = {
+      apply: () => this.subscriber.value(marked),
+      client: () => readFileSync(this.received, 'utf8').includes(mark),
+      fanout: async () => (await this.fannedOut()).some(({ after }) => after?.note === mark),
+      archive: async () => (await this.follow()).includes(mark),
+    };
+    for (const [name, check] of Object.entries(readers)) await this.waitFor(`${name}, after ${after}`, check);
+  }
+}
+
+/** Gives the way to stop, which tells how many transactions there were. */
+async function keepWriting(provider) {
+  const session = await provider.connect();
+  let [count, writing] = [0, true];
+  const done = (async () => {
+    while (writing) {
+      const id = ++count;
+      await session.run(`INSERT INTO ledger (id, note) VALUES (${id}, 'new'); UPDATE ledger SET note = 'changed' WHERE id = ${id - 1};
+                         DELETE FROM ledger WHERE id = ${id - 2} AND id % 3 = 0 AND id > 0; INSERT INTO journal VALUES (${id})`);
+      await session.run('SELECT pg_sleep(0.02)');
+    }
+  })();
+  done.catch(() => undefined);
+  return () => ((writing = false), done.then(() => count));
+}
+
+/** The rows of the ledger that these changes leave, without their NULLs. */
+function fold(changes) {
+  const rows = new Map();
+  for (const { key, row } of changes) {
+    if (row) rows.set(row.id, Object.fromEntries(Object.entries(row).filter(([, value]) => value !== null)));
+    else rows.delete(key.id);
+  }
+  return [...rows.values()].sort((a, b) => a.id - b.id);
+}
+
+(hasRelease ? test : test.skip).each([
+  ['provider first', ['provider', 'decoder', 'subscriber', 'apply', 'archiver', 'fanout', 'client']],
+  ['subscriber first', ['subscriber', 'apply', 'client', 'fanout', 'archiver', 'provider', 'decoder']],
+])(
+  'an upgrade, %s, loses and repeats nothing',
+  async (_, steps) => {
+    const released = await buildRelease();
+    const sites = {
+      provider: await world.site('provider', { init: false }),
+      subscriber: await world.site('subscriber', { init: false }),
+    };
+    const { provider, subscriber } = sites;
+    const deployment = new Deployment(provider, subscriber, released);
+    await Promise.all(
+      [provider, subscriber].map(({ url, name }) => run(released, 'init', '--database', url, '--node', name)),
+    );
+    await provider.sql(`CREATE TABLE ledger (id int PRIMARY KEY, note text); CREATE TABLE journal (id int);
+                        SELECT walbus.replication_set_follow_ddl('default', '{public}')`);
+    await Promise.all(['decoder', 'apply'].map((name) => deployment.start(name, released)));
+    await subscriber.subscribe(provider, 'synchronize_structure := true');
+    await Promise.all(['archiver', 'fanout', 'client'].map((name) => deployment.start(name, released)));
+    const stopWriting = await keepWriting(provider);
+    await deployment.exercise('the set-up');
+
+    for (const step of steps) {
+      if (step in sites) {
+        await run(CURRENT, 'init', '--database', sites[step].url);
+        await deployment.exercise(`init on the ${step}`);
+        // A released service may also be restarted before its turn comes.
+        await deployment.start(step === 'provider' ? 'decoder' : 'apply', released);
+      } else await deployment.start(step, CURRENT);
+      await deployment.exercise(`the upgrade of the ${step}`);
+      if (step === 'apply') await run(CURRENT, 'verify', '--database', subscriber.url);
+    }
+    const written = await stopWriting();
+    await deployment.exercise('the last write');
+
+    expect(await expectSameSchema(sites)).toHaveLength(2 + deployment.rounds);
+    expect(await subscriber.sql('TABLE walbus.conflicts')).toEqual([]);
+    const rows = await provider.column('SELECT jsonb_strip_nulls(to_jsonb(ledger)) FROM ledger ORDER BY id');
+    expect(fold((await deployment.fannedOut()).map(({ key, after }) => ({ key, row: after })))).toEqual(rows);
+    await run(CURRENT, 'diffs', 'check', deployment.archiveUrl());
+    const whole = await run(CURRENT, 'diffs', 'follow', deployment.archiveUrl(), '--once');
+    for (const text of [deployment.followed, whole, readFileSync(deployment.received, 'utf8')]) {
+      const changes = linesOf(text).flatMap((transaction) => transaction.changes);
+      const of = (name) => changes.filter(({ table, key, row }) => table === name && (key ?? row));
+      expect(fold(of('ledger'))).toEqual(rows);
+      expect(of('journal').map(({ row }) => row.id)).toEqual(Array.from({ length: written }, (_, i) => i + 1));
+      const migrations = changes.filter(({ op, sql }) => op === 'ddl' && /\bADD\b.*added_\d+/is.test(sql));
+      expect(migrations).toHaveLength(deployment.rounds);
+    }
+  },
+  400_000,
+);
