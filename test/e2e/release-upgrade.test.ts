@@ -1,7 +1,9 @@
 // From the last release to this build, one service at a time, under writes and DDL. After each step every reader must
-// get through a migration, a large transaction and a copy, so each mix of versions does real work.
+// get through a migration, a large transaction, a copy, a new partition and truncates, so each mix does real work.
+import { execFile } from 'node:child_process';
 import { readFileSync, writeFileSync } from 'node:fs';
 import { join, resolve } from 'node:path';
+import { promisify } from 'node:util';
 import { Child, Service, scratchFolder, until } from '@walbus/stack';
 import { linesOf } from '../support/archives';
 import { buildRelease, hasRelease } from '../support/release';
@@ -13,7 +15,24 @@ const SETS = ['default', 'default_insert_only', 'ddl_sql'];
 const CURRENT = resolve('dist');
 const PATIENCE_MS = 40_000;
 
-const run = (build, ...args) => new Child(process.execPath, [join(build, 'walbus.js'), ...args]).finished();
+const SCHEMA = `
+  CREATE TABLE ledger (id int PRIMARY KEY, note text);
+  CREATE TABLE journal (id int);
+  CREATE TABLE emptied (id int PRIMARY KEY);
+  CREATE TABLE parted (id int PRIMARY KEY) PARTITION BY RANGE (id);
+  CREATE TABLE parted_live PARTITION OF parted FOR VALUES FROM (1) TO (MAXVALUE);
+  CREATE TABLE parted_0 PARTITION OF parted FOR VALUES FROM (0) TO (1);
+  CREATE TABLE filtered (id int PRIMARY KEY);
+  SELECT walbus.replication_set_add_table('default', 'filtered', row_filter := 'id % 2 = 0');
+  SELECT walbus.replication_set_follow_ddl('default', '{public}')`;
+
+const upTo = (last) => Array.from({ length: last }, (_, i) => i + 1);
+
+/** Gives the standard output of a command that must succeed. */
+async function run(build, ...args) {
+  const options = { maxBuffer: Infinity, timeout: PATIENCE_MS };
+  return (await promisify(execFile)(process.execPath, [join(build, 'walbus.js'), ...args], options)).stdout;
+}
 
 /** A provider, a subscriber and one reader of each kind, any of which can be restarted from another build. */
 class Deployment {
@@ -39,7 +58,7 @@ class Deployment {
       decoder: ['--database', provider.url, '--record-bytes', '20000'],
       apply: ['--database', subscriber.url],
       archiver: ['--node', node, '--set', SETS.join(), '--dir', join(this.folder, 'archive'), '--interval', '1s'],
-      fanout: ['--node', node, '--partitions', '1'],
+      fanout: ['--node', node, '--partitions', '1', '--truncates'],
     }[name];
     if (flags) {
       const env = { PATH: `${subscriber.server.programs}:${process.env.PATH}` };
@@ -81,8 +100,8 @@ class Deployment {
     ));
   }
 
-  async fannedOut() {
-    const records = await keyedRecords(this.provider, `${this.provider.name}.public.ledger`);
+  async fannedOut(table) {
+    const records = await keyedRecords(this.provider, `${this.provider.name}.public.${table}`);
     return records
       .filter(({ value }) => value)
       .map(({ key, value }) => ({ key: JSON.parse(key), ...JSON.parse(value) }));
@@ -93,6 +112,9 @@ class Deployment {
     const mark = `round ${n} is over`;
     await this.provider.sql(`ALTER TABLE ledger ADD added_${n} int; CREATE INDEX ON ledger (added_${n})`);
     await this.provider.sql(`CREATE TABLE copied_${n} AS SELECT g AS id FROM generate_series(1, 10) g`);
+    await this.provider.sql(`CREATE TABLE parted_${n} PARTITION OF parted FOR VALUES FROM (${-n}) TO (${1 - n})`);
+    await this.provider.sql(`INSERT INTO parted VALUES (${-n}); TRUNCATE parted_${n - 1}`);
+    await this.provider.sql(`TRUNCATE emptied; INSERT INTO emptied VALUES (${n})`);
     await this.provider
       .sql(`INSERT INTO ledger (id, note, added_${n}) SELECT -1000 * ${n} - g, repeat('x', 200), g FROM generate_series(1, 300) g;
                              INSERT INTO ledger (id, note) VALUES (${-n}, '${mark}')`);
@@ -100,10 +122,13 @@ class Deployment {
     const readers = {
       apply: () => this.subscriber.value(marked),
       client: () => readFileSync(this.received, 'utf8').includes(mark),
-      fanout: async () => (await this.fannedOut()).some(({ after }) => after?.note === mark),
+      fanout: async () => (await this.fannedOut('ledger')).some(({ after }) => after?.note === mark),
       archive: async () => (await this.follow()).includes(mark),
     };
     for (const [name, check] of Object.entries(readers)) await this.waitFor(`${name}, after ${after}`, check);
+    // The next round's truncate would hide one that was lost.
+    const left = await this.subscriber.column('TABLE emptied UNION ALL SELECT id FROM parted WHERE id < 1');
+    expect([after, left]).toEqual([after, [n, -n]]);
   }
 }
 
@@ -115,7 +140,8 @@ async function keepWriting(provider) {
     while (writing) {
       const id = ++count;
       await session.run(`INSERT INTO ledger (id, note) VALUES (${id}, 'new'); UPDATE ledger SET note = 'changed' WHERE id = ${id - 1};
-                         DELETE FROM ledger WHERE id = ${id - 2} AND id % 3 = 0 AND id > 0; INSERT INTO journal VALUES (${id})`);
+                         DELETE FROM ledger WHERE id = ${id - 2} AND id % 3 = 0 AND id > 0; INSERT INTO journal VALUES (${id});
+                         INSERT INTO parted VALUES (${id}); INSERT INTO filtered VALUES (${id})`);
       await session.run('SELECT pg_sleep(0.02)');
     }
   })();
@@ -149,8 +175,7 @@ function fold(changes) {
     await Promise.all(
       [provider, subscriber].map(({ url, name }) => run(released, 'init', '--database', url, '--node', name)),
     );
-    await provider.sql(`CREATE TABLE ledger (id int PRIMARY KEY, note text); CREATE TABLE journal (id int);
-                        SELECT walbus.replication_set_follow_ddl('default', '{public}')`);
+    await provider.sql(SCHEMA);
     await Promise.all(['decoder', 'apply'].map((name) => deployment.start(name, released)));
     await subscriber.subscribe(provider, 'synchronize_structure := true');
     await Promise.all(['archiver', 'fanout', 'client'].map((name) => deployment.start(name, released)));
@@ -170,17 +195,32 @@ function fold(changes) {
     const written = await stopWriting();
     await deployment.exercise('the last write');
 
-    expect(await expectSameSchema(sites)).toHaveLength(2 + deployment.rounds);
+    const [ids, rounds] = [upTo(written), upTo(deployment.rounds)];
+    const even = ids.filter((id) => id % 2 === 0);
+    expect(await subscriber.column('TABLE filtered ORDER BY id')).toEqual(even);
+    // Without the rows that the filter holds back, both sides must be the same.
+    await provider.sql('DELETE FROM filtered WHERE id % 2 = 1');
+    expect(await expectSameSchema(sites)).toEqual(expect.arrayContaining(['parted', `copied_${deployment.rounds}`]));
     expect(await subscriber.sql('TABLE walbus.conflicts')).toEqual([]);
     const rows = await provider.column('SELECT jsonb_strip_nulls(to_jsonb(ledger)) FROM ledger ORDER BY id');
-    expect(fold((await deployment.fannedOut()).map(({ key, after }) => ({ key, row: after })))).toEqual(rows);
+    expect(fold((await deployment.fannedOut('ledger')).map(({ key, after }) => ({ key, row: after })))).toEqual(rows);
+    const sent = async (table) => (await deployment.fannedOut(table)).map(({ op, after }) => after?.id ?? op);
+    expect(await sent('filtered')).toEqual(even);
+    expect((await sent('parted')).filter((id) => id > 0)).toEqual(ids);
+    expect(await sent('emptied')).toEqual(rounds.flatMap((n) => ['t', n]));
     await run(CURRENT, 'diffs', 'check', deployment.archiveUrl());
     const whole = await run(CURRENT, 'diffs', 'follow', deployment.archiveUrl(), '--once');
     for (const text of [deployment.followed, whole, readFileSync(deployment.received, 'utf8')]) {
       const changes = linesOf(text).flatMap((transaction) => transaction.changes);
       const of = (name) => changes.filter(({ table, key, row }) => table === name && (key ?? row));
       expect(fold(of('ledger'))).toEqual(rows);
-      expect(of('journal').map(({ row }) => row.id)).toEqual(Array.from({ length: written }, (_, i) => i + 1));
+      const story = (name) =>
+        changes.filter(({ table, op }) => table === name && op !== 'sync').map(({ op, row }) => row?.id ?? op);
+      expect(story('journal')).toEqual(ids);
+      expect(story('filtered')).toEqual(even);
+      expect(story('emptied')).toEqual(rounds.flatMap((n) => ['truncate', n]));
+      expect(story('parted').filter((id) => id > 0)).toEqual(ids);
+      expect(story('parted').filter((id) => !(id > 0))).toEqual(rounds.flatMap((n) => [-n, 'truncate_partition']));
       const migrations = changes.filter(({ op, sql }) => op === 'ddl' && /\bADD\b.*added_\d+/is.test(sql));
       expect(migrations).toHaveLength(deployment.rounds);
     }
