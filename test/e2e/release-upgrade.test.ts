@@ -16,15 +16,15 @@ const CURRENT = resolve('dist');
 const PATIENCE_MS = 40_000;
 
 const SCHEMA = `
+  CREATE TABLE filtered (id int PRIMARY KEY);
+  SELECT walbus.replication_set_add_table('default', 'filtered', row_filter := 'id % 2 = 0');
+  SELECT walbus.replication_set_follow_ddl('default', '{public}');
   CREATE TABLE ledger (id int PRIMARY KEY, note text);
   CREATE TABLE journal (id int);
   CREATE TABLE emptied (id int PRIMARY KEY);
   CREATE TABLE parted (id int PRIMARY KEY) PARTITION BY RANGE (id);
   CREATE TABLE parted_live PARTITION OF parted FOR VALUES FROM (1) TO (MAXVALUE);
-  CREATE TABLE parted_0 PARTITION OF parted FOR VALUES FROM (0) TO (1);
-  CREATE TABLE filtered (id int PRIMARY KEY);
-  SELECT walbus.replication_set_add_table('default', 'filtered', row_filter := 'id % 2 = 0');
-  SELECT walbus.replication_set_follow_ddl('default', '{public}')`;
+  CREATE TABLE parted_0 PARTITION OF parted FOR VALUES FROM (0) TO (1)`;
 
 const upTo = (last) => Array.from({ length: last }, (_, i) => i + 1);
 
