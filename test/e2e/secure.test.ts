@@ -4,8 +4,9 @@ import { chmodSync, chownSync, copyFileSync, readFileSync, statSync, writeFileSy
 import { join } from 'node:path';
 import { connect } from '@walbus/postgres';
 import { Kafka, Service, freePort, scratchFolder, until } from '@walbus/stack';
+import { buildRelease, hasRelease } from '../support/release';
 import { BIN, walbus } from '../support/site';
-import { withKafka } from '../support/topics';
+import { idsUpTo, recordsOf, transactionsOf, trim, withKafka } from '../support/topics';
 import { expectEqual, useWorld } from '../support/world';
 
 const world = useWorld();
@@ -13,6 +14,7 @@ const folder = scratchFolder();
 const file = (name, text) => (writeFileSync(join(folder, name), text), join(folder, name));
 const [key, certificate] = [join(folder, 'key.pem'), join(folder, 'certificate.pem')];
 const SERVICES = ['decoder', 'apply', 'archiver', 'monitor'];
+const USERS = [...SERVICES, 'fanout'];
 let kafka, sasl, mutual;
 
 beforeAll(async () => {
@@ -27,7 +29,7 @@ beforeAll(async () => {
     `listener.name.sasl_ssl.${mechanism}.sasl.jaas.config=org.apache.kafka.common.security.${name}LoginModule required ${options};`;
   kafka = await Kafka.start({
     listeners: [`SASL_SSL://${sasl}`, `SSL://${mutual}`],
-    format: SERVICES.flatMap((name) => ['--add-scram', `SCRAM-SHA-512=[name=walbus-${name},password=secret-${name}]`]),
+    format: USERS.flatMap((name) => ['--add-scram', `SCRAM-SHA-512=[name=walbus-${name},password=secret-${name}]`]),
     settings: [
       'listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,SASL_SSL:SASL_SSL,SSL:SSL',
       'authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer',
@@ -56,6 +58,24 @@ const scram = (name) =>
     `sasl.username=walbus-${name}`,
     `sasl.password.file=${join(folder, name)}`,
   ]);
+
+/** Takes ACLs as `walbus topics --json` prints them. */
+function grant(site, acls) {
+  const types = { topic: 2, group: 3 };
+  const operations = { Read: 3, Write: 4, Create: 5, Describe: 8, DescribeConfigs: 10 };
+  const acl = acls.flatMap((each) =>
+    each.operations.map((operation) => ({
+      principal: `User:walbus-${each.service}`,
+      host: '*',
+      permissionType: 3,
+      operation: operations[operation],
+      resourceType: types[each.type],
+      resourceName: each.name,
+      resourcePatternType: each.patternType === 'prefix' ? 4 : 3,
+    })),
+  );
+  return withKafka(site, 'admin', (admin) => admin.createAcls({ acl }));
+}
 
 test('replication runs with exactly the printed ACLs and no superuser, and wrong credentials show in no output', async () => {
   const server = await world.startServer();
@@ -107,31 +127,16 @@ test('replication runs with exactly the printed ACLs and no superuser, and wrong
   const { topics, acls } = JSON.parse(
     (await walbus(['topics', '--node', provider.name, '--no-create-topics', '--json'], env)).output,
   );
-  await withKafka(provider, 'admin', async (admin) => {
-    const [types, operations] = [
-      { topic: 2, group: 3 },
-      { Read: 3, Write: 4, Describe: 8, DescribeConfigs: 10 },
-    ];
-    await admin.createTopics({
+  await withKafka(provider, 'admin', (admin) =>
+    admin.createTopics({
       waitForLeaders: false,
       topics: topics.map(({ topic, config }) => ({
         topic,
         configEntries: Object.entries(config).map(([name, value]) => ({ name, value })),
       })),
-    });
-    const acl = acls.flatMap((each) =>
-      each.operations.map((operation) => ({
-        principal: `User:walbus-${each.service}`,
-        host: '*',
-        permissionType: 3,
-        operation: operations[operation],
-        resourceType: types[each.type],
-        resourceName: each.name,
-        resourcePatternType: each.patternType === 'prefix' ? 4 : 3,
-      })),
-    );
-    await admin.createAcls({ acl });
-  });
+    }),
+  );
+  await grant(provider, acls);
   for (const name of SERVICES) file(name, name === 'decoder' ? 'secret-wrong' : `secret-${name}\n`);
   const flags = {
     decoder: ['--database-file', file('url', `${as('keeper', provider)}\n`), '--no-create-topics'],
@@ -191,6 +196,58 @@ test('replication runs with exactly the printed ACLs and no superuser, and wrong
   await subscriber.failure(/accept_ddl/);
   expect(JSON.stringify(outputs) + services.map(({ output }) => output)).not.toMatch(/secret[-:]/);
 }, 300_000);
+
+test.each([
+  { by: 'this build', copied: true, bin: async () => BIN },
+  ...(hasRelease
+    ? [{ by: 'the last release', copied: false, bin: async () => join(await buildRelease(), 'walbus.js') }]
+    : []),
+])('every service works with the ACLs that $by prints, and fanout stops at a gap', async ({ bin, copied }) => {
+  const here = { kafka: kafka.address };
+  const [provider, subscriber] = [await world.site('provider', here), await world.site('subscriber', here)];
+  const node = provider.name;
+  const printed = execFileSync(process.execPath, [await bin(), 'topics', '--node', node, '--json'], {
+    encoding: 'utf8',
+  });
+  await grant(provider, JSON.parse(printed).acls);
+  for (const site of [provider, subscriber]) await site.sql('CREATE TABLE t (id int PRIMARY KEY)');
+  await provider.sql(`SELECT walbus.replication_set_add_table('default', 't')`);
+  const start = async (name, ...flags) => {
+    file(name, `secret-${name}`);
+    const service = await Service.start([BIN, name, '--kafka-config', scram(name), ...flags]);
+    provider.services.push(service);
+    return service;
+  };
+  await (await start('decoder', '--database', provider.url)).ready();
+  const [, archiver, fanout, monitor] = await Promise.all([
+    start('apply', '--database', subscriber.url),
+    start('archiver', '--node', node, '--dir', scratchFolder(), '--interval', '1s'),
+    start('fanout', '--node', node),
+    start('monitor', '--degraded-after', '20s'),
+  ]);
+  await subscriber.subscribe(provider);
+  await archiver.ready();
+  await provider.sql('INSERT INTO t VALUES (1)');
+  await expectEqual({ provider, subscriber }, 't');
+  expect(await idsUpTo(provider, 't', 1)).toEqual([1]);
+  const follow = ['diffs', 'follow', `http://127.0.0.1:${archiver.port}/`, '--once'];
+  await until('the diff', async () => (await walbus(follow)).output.includes('"row":{"id":1}'));
+  await until('the monitor', async () => {
+    const { links, consumers } = await (await monitor.get('/api/status')).json();
+    const groups = consumers.filter((each) => each.node === node);
+    return links.find((each) => each.provider === node).state === 'optimal' && groups.length === 2;
+  });
+  expect(await fanout.process.stop('SIGTERM')).toBe(0);
+  expect((await recordsOf(provider, 'status')).some(({ kind }) => kind === 'offset')).toBe(copied);
+  expect(fanout.output.match(/Grant Read and Write on topic/g) ?? []).toHaveLength(copied ? 0 : 1);
+
+  await withKafka(provider, 'admin', (admin) => admin.deleteGroups([`walbus.fanout.${node}.default`]));
+  await provider.sql('INSERT INTO t VALUES (2)');
+  await until('the row', async () => (await transactionsOf(provider)).at(-1).changes[0].row.id === 2);
+  await trim(provider, `walbus.${node}.set.default`);
+  const again = await start('fanout', '--node', node);
+  await until('the stop', () => /has a gap.*--accept-gap/.test(again.output));
+});
 
 test('mutual TLS, PLAIN and OAUTHBEARER connect, and an unknown authority does not', async () => {
   const json = (value) => Buffer.from(JSON.stringify(value)).toString('base64url');

@@ -12,17 +12,24 @@ export const hasRelease = spawnSync('git', ['cat-file', '-e', `${COMMIT}^{commit
 
 /** Gives its `dist`, which is kept for later runs. */
 export async function buildRelease() {
-  const [folder, draft] = [resolve('tmp/releases', COMMIT), resolve('tmp/releases', `${COMMIT}.draft`)];
+  const folder = resolve('tmp/releases', COMMIT);
   if (!existsSync(folder)) {
+    // Test files run side by side, so each builds in a folder of its own, and the first to finish wins.
+    const draft = `${folder}.${process.pid}`;
     const run = (program, args, cwd = draft) => new Child(program, args, { cwd }).finished();
-    rmSync(draft, { recursive: true, force: true });
     mkdirSync(draft, { recursive: true });
-    await run('git', ['archive', '--output', join(draft, 'source.tar'), COMMIT], '.');
-    await run('tar', ['-xf', 'source.tar']);
-    if (!sharesPackages(draft))
-      await run('npm', ['ci', '--include=dev', '--ignore-scripts', '--no-audit', '--no-fund']);
-    await run(process.execPath, ['tools/build.mjs']);
-    renameSync(draft, folder);
+    try {
+      await run('git', ['archive', '--output', join(draft, 'source.tar'), COMMIT], '.');
+      await run('tar', ['-xf', 'source.tar']);
+      if (!sharesPackages(draft))
+        await run('npm', ['ci', '--include=dev', '--ignore-scripts', '--no-audit', '--no-fund']);
+      await run(process.execPath, ['tools/build.mjs']);
+      renameSync(draft, folder);
+    } catch (error) {
+      if (!existsSync(folder)) throw error;
+    } finally {
+      rmSync(draft, { recursive: true, force: true });
+    }
   }
   return join(folder, 'dist');
 }
