@@ -33,7 +33,7 @@ describe('a call that cannot work fails with cause and hint, and changes nothing
     [filter('nope = 1'), /column "nope" does not exist/],
     [filter('id'), /must be type boolean/],
     [filter('id IN (SELECT 1)'), /subquery/],
-    [filter('true); DROP TABLE member; SELECT (1'), /row filter of table keyed is not valid/],
+    [filter('true); DROP TABLE member; SELECT (1'), /row filter of table public.keyed is not valid/],
     [filter('true) OR (true'), /syntax error/],
     [filter('random() < 0.5'), /must be marked IMMUTABLE/],
     [filter('v = 1'), /uses column v, which is not in its replica identity/],

@@ -36,7 +36,8 @@ export class Skips {
     const bus = new Bus(context.brokers, signal);
     for (const request of context.hasKafka ? requests : []) {
       const topic = setTopic(provider, request.set);
-      if (request.offset < (await bus.start(topic)) || request.offset >= (await bus.end(topic))) continue;
+      const { oldest, end } = await bus.range(topic);
+      if (request.offset < oldest || request.offset >= end) continue;
       const record = await firstRecord(bus, topic, [request.offset, offsetBy(request.offset, 1)], isAny);
       if (record?.kind === 'transaction' && record.last) request.lsn = parseLsn(record.lsn);
       else

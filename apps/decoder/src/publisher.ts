@@ -201,7 +201,7 @@ export class Publisher {
     this.message.read(block, frame, this.streamed);
     for (const route of routes) {
       const op = route.set[kind] && opAfterFilter(kind, route.filter?.verdict(block, frame));
-      if (op) this.writeRow(route, op, route.filter !== undefined);
+      if (op) this.writeRow(route, op);
     }
     this.n++;
     return true;
@@ -244,7 +244,7 @@ export class Publisher {
           route,
           `a row of ${Math.ceil(bytes / 2 ** 20)} MiB is over the limit of 128 MiB for one change`,
         );
-      } else this.writeRow(route, op, true, fetched);
+      } else this.writeRow(route, op, fetched);
     }
     this.n++;
     return frame + bytes;
@@ -271,8 +271,10 @@ export class Publisher {
     this.recopied.add(route);
   }
 
-  private writeRow(route: Route, op: RowOp, filtered: boolean, fetched?: string): void {
-    const topic = this.writer.topicFor(route.set.name, filtered);
+  private writeRow(route: Route, op: RowOp, fetched?: string): void {
+    const { set, filter } = route;
+    // Only the filter of a set without updates and deletes may answer otherwise than it did before a restart.
+    const topic = this.writer.topicFor(set.name, filter !== undefined && !set.update && !set.delete);
     if (!topic) return;
     const definition = this.defining && route.definedAt !== this.lsn ? route.definition : undefined;
     if (definition) route.definedAt = this.lsn;

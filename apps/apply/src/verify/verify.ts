@@ -118,7 +118,7 @@ async function openComparison(tables: Tables, provider: Session, subscriber: Ses
   // The provider's first: whoever holds its lock may be waiting for apply to write the subscriber's table.
   await openTable(provider, source);
   await openTable(subscriber, { ...table.local, id: table.id, partitioned: table.partitioned });
-  return Comparison.of({ provider, subscriber }, subscription, source, table);
+  return Comparison.of({ provider, subscriber }, tables.subscription, source, table);
 }
 
 async function compareTable(

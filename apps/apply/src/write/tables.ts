@@ -172,7 +172,7 @@ export class Tables {
 
   constructor(
     private readonly session: Session,
-    private readonly subscription: Pick<Subscription, 'provider' | 'mappings'>,
+    readonly subscription: Subscription,
     /** For a writer: no untrusted owner can then add code between a refresh and the commit. */
     private readonly locking = false,
   ) {
