@@ -147,3 +147,33 @@ test('a subscriber restored from a backup goes on from its own position, or name
   await subscriber.synced();
   await expectEqual(pair, 't');
 });
+
+test('a restored provider whose log has passed its old end, while the set was idle', async () => {
+  const pair = await linked({ server: await world.startServer() });
+  const { provider, subscriber } = pair;
+  const advance = async (segments) => {
+    for (let i = 0; i < segments; i++) await provider.sql('CREATE TEMP TABLE filler (); DROP TABLE filler; SELECT pg_switch_wal()');
+  };
+  await provider.decoder.stop();
+  const restore = await backUp(provider.server);
+  await provider.reconnect();
+  await provider.startDecoder();
+  await advance(2);
+  await provider.delivered();
+  await provider.decoder.stop();
+  await restore();
+  await provider.reconnect();
+  await provider.sql('INSERT INTO t SELECT generate_series(1000, 1099)');
+  await advance(4);
+  provider.decoder = await provider.start('decoder');
+  await laneStops(provider, /restored.*lane reset/);
+  // It must outlast the decoder's retries and its restart.
+  await provider.decoder.stop();
+  await provider.sql('INSERT INTO t VALUES (2)');
+  provider.decoder = await provider.start('decoder');
+  await until('further tries', () => provider.decoder.output.match(/restored/g)?.length > 0);
+  await provider.sql('SELECT pg_sleep(3)');
+  await laneStops(provider, /restored.*lane reset/);
+  expect((await subscriber.status()).status).toBe('down');
+  await expectWayBack(pair, [1]);
+});

@@ -1,4 +1,4 @@
-import { Postgres } from '@walbus/stack';
+import { Postgres, until } from '@walbus/stack';
 import { Site } from './site';
 
 /** A PostgreSQL server for one test file. Sites that a test makes end with it; those made in `beforeAll` stay. */
@@ -78,3 +78,15 @@ export async function expectSameSchema(pair) {
 
 /** 64 kB that PostgreSQL stores out of line. */
 export const BIG = `(SELECT string_agg(md5(g::text), '') FROM generate_series(1, 2000) g)`;
+
+/** For what a review or a copy brings after the stream has passed. */
+export async function expectEqualSoon({ provider, subscriber }, ...tables) {
+  await until(
+    'equal rows',
+    async () => {
+      for (const table of tables) expect(await subscriber.contents(table)).toEqual(await provider.contents(table));
+      return true;
+    },
+    20_000,
+  );
+}
