@@ -25,10 +25,26 @@ describe('the rows that a command changes', () => {
 
   test.each([
     ['a cascade within the table', 'DELETE FROM public.tree WHERE id = 1', false],
-    ['a cascade to a table that it also deletes from', 'DELETE FROM public.leaf WHERE id = 3; DELETE FROM public.tree WHERE id = 2', false],
-    ['a plain migration', 'ALTER TABLE public.leaf ADD w int; UPDATE public.leaf SET w = id, id = id + 10; ALTER TABLE public.leaf ALTER w SET DEFAULT 0', false],
-    ['a row that it changes twice', 'UPDATE public.leaf SET tree = 4; UPDATE public.leaf SET tree = 1; DELETE FROM public.leaf WHERE id = 1', false],
-    ['a cascade to a table without a key', 'DELETE FROM public.note WHERE tree = 3; DELETE FROM public.tree WHERE id = 1', true],
+    [
+      'a cascade to a table that it also deletes from',
+      'DELETE FROM public.leaf WHERE id = 3; DELETE FROM public.tree WHERE id = 2',
+      false,
+    ],
+    [
+      'a plain migration',
+      'ALTER TABLE public.leaf ADD w int; UPDATE public.leaf SET w = id, id = id + 10; ALTER TABLE public.leaf ALTER w SET DEFAULT 0',
+      false,
+    ],
+    [
+      'a row that it changes twice',
+      'UPDATE public.leaf SET tree = 4; UPDATE public.leaf SET tree = 1; DELETE FROM public.leaf WHERE id = 1',
+      false,
+    ],
+    [
+      'a cascade to a table without a key',
+      'DELETE FROM public.note WHERE tree = 3; DELETE FROM public.tree WHERE id = 1',
+      true,
+    ],
     ['SET NULL', 'DELETE FROM public.tree WHERE id = 3', true],
     ['a cascading update', 'UPDATE public.tree SET id = 9 WHERE id = 1', true],
     ["a trigger's changes and truncate", `UPDATE public.tree SET v = 'x'`, true],
@@ -48,11 +64,14 @@ describe('the rows that a command changes', () => {
 test('a wait for a table lasts until its request has come, however late', async () => {
   const pair = await world.link();
   const { provider, subscriber } = pair;
-  for (const site of [provider, subscriber]) await site.sql('CREATE TABLE t (id int PRIMARY KEY); CREATE TABLE other (id int)');
+  for (const site of [provider, subscriber])
+    await site.sql('CREATE TABLE t (id int PRIMARY KEY); CREATE TABLE other (id int)');
   await provider.decoder.stop();
   await provider.sql(`INSERT INTO t VALUES (1); SELECT walbus.replication_set_add_table('default', 't', true)`);
   const waiter = await subscriber.connect();
-  const count = waiter.run(`SELECT walbus.wait_for_table_sync_complete('sub', 't')`).then(() => waiter.value('SELECT count(*)::int FROM t'));
+  const count = waiter
+    .run(`SELECT walbus.wait_for_table_sync_complete('sub', 't')`)
+    .then(() => waiter.value('SELECT count(*)::int FROM t'));
   await subscriber.sql('SELECT pg_sleep(6)');
   await provider.startDecoder();
   expect(await count).toBe(1);
@@ -68,7 +87,7 @@ test('a large transaction from an archive can be skipped', async () => {
   const applied = await subscribeToArchive(provider, subscriber);
   await provider.sql(`INSERT INTO t SELECT g, repeat('x', 200) FROM generate_series(1, 30000) g`);
   await provider.sql('INSERT INTO t VALUES (0)');
-  const [, sequence] = /skip_transaction\('sub', (\d+)/.exec(await subscriber.failure(/skip_transaction/));
+  const [, sequence] = /transaction (\d+)/.exec(await subscriber.failure(/skip_transaction/));
   await subscriber.sql(`SELECT walbus.skip_transaction('sub', $1)`, [sequence]);
   await until('the row behind it', () => subscriber.value('SELECT count(*) = 1 FROM t'), 30_000);
   await applied();
@@ -87,7 +106,9 @@ test.each([
   await subscriber.sql('DELETE FROM t');
   expect(await walbus(['ddl', '--database', provider.url, command])).toMatchObject({ code: 0 });
   await provider.delivered();
-  expect(await subscriber.column(`SELECT indisvalid FROM pg_index WHERE indexrelid = 'by_v'::regclass`)).toEqual([true]);
+  expect(await subscriber.column(`SELECT indisvalid FROM pg_index WHERE indexrelid = 'by_v'::regclass`)).toEqual([
+    true,
+  ]);
 });
 
 test("an insert that meets a local row's open delete is applied", async () => {

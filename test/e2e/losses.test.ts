@@ -152,7 +152,8 @@ test('a restored provider whose log has passed its old end, while the set was id
   const pair = await linked({ server: await world.startServer() });
   const { provider, subscriber } = pair;
   const advance = async (segments) => {
-    for (let i = 0; i < segments; i++) await provider.sql('CREATE TEMP TABLE filler (); DROP TABLE filler; SELECT pg_switch_wal()');
+    for (let i = 0; i < segments; i++)
+      await provider.sql('CREATE TEMP TABLE filler (); DROP TABLE filler; SELECT pg_switch_wal()');
   };
   await provider.decoder.stop();
   const restore = await backUp(provider.server);

@@ -41,8 +41,22 @@ test('another logical consumer as synchronous standby, beside a physical slot, h
   const provider = await world.site('provider', { server });
   await provider.sql(SCHEMA);
   await provider.sql(`SELECT walbus.replication_set_add_table('default', 't')`);
-  await provider.sql(`SELECT pg_create_physical_replication_slot('backup'), pg_create_logical_replication_slot('theirs', 'test_decoding')`);
-  const args = ['-d', `${provider.url}?application_name=other`, '-S', 'theirs', '--start', '-F', '1', '-s', '1', '-f', `${server.folder}/theirs.log`];
+  await provider.sql(
+    `SELECT pg_create_physical_replication_slot('backup'), pg_create_logical_replication_slot('theirs', 'test_decoding')`,
+  );
+  const args = [
+    '-d',
+    `${provider.url}?application_name=other`,
+    '-S',
+    'theirs',
+    '--start',
+    '-F',
+    '1',
+    '-s',
+    '1',
+    '-f',
+    `${server.folder}/theirs.log`,
+  ];
   const consumer = new Child(`${server.programs}/pg_recvlogical`, args);
   try {
     await provider.sql(`ALTER SYSTEM SET synchronous_standby_names = 'other'`);

@@ -14,11 +14,13 @@ beforeAll(async () => {
   }
 });
 
-const OPEN = `GRANT CREATE ON SCHEMA public TO app; CREATE SCHEMA audit; CREATE TABLE audit.ran (who text);
+const OPEN = `GRANT CREATE ON SCHEMA public TO app; CREATE SCHEMA audit; CREATE TABLE audit.ran (who text, query text DEFAULT current_query());
               GRANT USAGE ON SCHEMA audit TO PUBLIC; GRANT ALL ON audit.ran TO PUBLIC`;
 const NOTE = 'INSERT INTO audit.ran VALUES (current_user)';
-const asApp = (site, text) => site.sql(`SET LOCAL ROLE app; ${text}`);
-const whoRan = (site) => site.column('SELECT DISTINCT who FROM audit.ran');
+const asApp = (site, text) => site.sql(`SET LOCAL SESSION AUTHORIZATION app; ${text}`);
+/** With the statement, if it was not the owner. */
+const whoRan = (site) =>
+  site.column(`SELECT DISTINCT concat(who, CASE WHEN who <> 'app' THEN ': ' || query END) FROM audit.ran`);
 
 /** One row, many rows, and each kind of change, so that every path of apply is taken. */
 async function exercise(pair) {
@@ -37,7 +39,9 @@ async function exercise(pair) {
   await pair.subscriber.synced();
   await pair.subscriber.sql(`SELECT walbus.alter_subscription_resynchronize_table('sub', 't', false)`);
   await pair.subscriber.synced();
-  expect(await pair.subscriber.column('SELECT id || v::text FROM t ORDER BY id')).toEqual(await pair.provider.column('SELECT id || v::text FROM t ORDER BY id'));
+  expect(await pair.subscriber.column('SELECT id || v::text FROM t ORDER BY id')).toEqual(
+    await pair.provider.column('SELECT id || v::text FROM t ORDER BY id'),
+  );
 }
 
 test("functions named like PostgreSQL's are never called, and triggers still find unqualified names", async () => {
@@ -51,12 +55,17 @@ test("functions named like PostgreSQL's are never called, and triggers still fin
       ['format(text, name, name)', 'text'],
       ['json_agg(text)', 'json'],
     ])
-      await asApp(site, `CREATE FUNCTION public.${signature} RETURNS ${result} LANGUAGE plpgsql AS $$ BEGIN ${NOTE}; RAISE 'called'; END $$`);
+      await asApp(
+        site,
+        `CREATE FUNCTION public.${signature} RETURNS ${result} LANGUAGE plpgsql AS $$ BEGIN ${NOTE}; RAISE 'called'; END $$`,
+      );
   }
   await subscriber.sql(`CREATE TABLE seen (id int);
     CREATE FUNCTION see() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN INSERT INTO seen VALUES (NEW.id); RETURN NULL; END'`);
   await exercise(pair);
-  await subscriber.sql('CREATE TRIGGER see AFTER INSERT ON t FOR EACH ROW EXECUTE FUNCTION see(); ALTER TABLE t ENABLE REPLICA TRIGGER see');
+  await subscriber.sql(
+    'CREATE TRIGGER see AFTER INSERT ON t FOR EACH ROW EXECUTE FUNCTION see(); ALTER TABLE t ENABLE REPLICA TRIGGER see',
+  );
   await provider.sql('TRUNCATE t');
   await exercise(pair);
   expect(await subscriber.column('SELECT DISTINCT id FROM seen')).toHaveLength(101);
@@ -69,11 +78,6 @@ describe("code on a subscriber runs as its table's owner", () => {
     CREATE FUNCTION pure(int) RETURNS boolean IMMUTABLE LANGUAGE plpgsql AS $$ BEGIN RETURN public.noted($1); END $$;
     CREATE FUNCTION fired() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN PERFORM noted(0); RETURN NULL; END $$`;
   const always = (trigger) => `${trigger} EXECUTE FUNCTION fired(); ALTER TABLE t ENABLE ALWAYS TRIGGER x`;
-  let pair;
-  beforeAll(async () => {
-    pair = await world.link(`${OPEN}; CREATE TABLE t (id int PRIMARY KEY, v int)`);
-    await asApp(pair.subscriber, CODE);
-  });
 
   const PLAIN = 'CREATE TABLE t (id int PRIMARY KEY, v int)';
   test.each([
@@ -84,12 +88,17 @@ describe("code on a subscriber runs as its table's owner", () => {
     ['a generated column', `${PLAIN}; ALTER TABLE t ADD more boolean GENERATED ALWAYS AS (pure(v)) STORED`],
     ['a trigger', `${PLAIN}; ${always('CREATE TRIGGER x AFTER INSERT OR UPDATE OR DELETE ON t FOR EACH ROW')}`],
     ['a trigger on TRUNCATE', `${PLAIN}; ${always('CREATE TRIGGER x AFTER TRUNCATE ON t')}`],
-    ['a deferred trigger', `${PLAIN}; ${always('CREATE CONSTRAINT TRIGGER x AFTER INSERT OR UPDATE OR DELETE ON t INITIALLY DEFERRED FOR EACH ROW')}`],
-    ["a partition's check", `${PLAIN} PARTITION BY RANGE (id); CREATE TABLE p PARTITION OF t (CHECK (noted(v))) DEFAULT`],
+    [
+      'a deferred trigger',
+      `${PLAIN}; ${always('CREATE CONSTRAINT TRIGGER x AFTER INSERT OR UPDATE OR DELETE ON t INITIALLY DEFERRED FOR EACH ROW')}`,
+    ],
+    [
+      "a partition's check",
+      `${PLAIN} PARTITION BY RANGE (id); CREATE TABLE p PARTITION OF t (CHECK (noted(v))) DEFAULT`,
+    ],
   ])('%s', async (_, schema) => {
-    await pair.provider.sql('TRUNCATE t');
-    await pair.provider.delivered();
-    await pair.subscriber.sql(`DROP TABLE t; SET LOCAL ROLE app; ${schema}; TRUNCATE audit.ran`);
+    const pair = await world.link(`${OPEN}; ${PLAIN}`);
+    await pair.subscriber.sql(`DROP TABLE t; SET LOCAL ROLE app; ${CODE}; ${schema}`);
     await exercise(pair);
     expect(await whoRan(pair.subscriber)).toEqual(['app']);
   });
@@ -144,14 +153,20 @@ describe('copied structure', () => {
       `SELECT proowner::regrole, proacl::text FROM pg_proc WHERE proname = 'guard'`,
     ])
       expect(await subscriber.sql(query)).toEqual(await provider.sql(query));
-    await subscriber.sql('GRANT SELECT ON t TO tenant; SET ROLE tenant');
+    await subscriber.sql('GRANT SELECT ON t TO tenant; SET ROLE tenant; SET row_security = on');
     expect(await subscriber.column('SELECT who FROM t')).toEqual(['tenant']);
   });
 
   test.each([
-    ['a SECURITY DEFINER function', `SET LOCAL ROLE only_there; ${GUARD}; RESET ROLE; CREATE TABLE t (id int PRIMARY KEY CHECK (guard(id)))`],
-    ['a table with code', `SET LOCAL ROLE only_there; CREATE FUNCTION f(int) RETURNS int IMMUTABLE LANGUAGE sql AS 'SELECT $1';
-      CREATE TABLE t (id int PRIMARY KEY); CREATE INDEX ON t (f(id))`],
+    [
+      'a SECURITY DEFINER function',
+      `SET LOCAL ROLE only_there; ${GUARD}; RESET ROLE; CREATE TABLE t (id int PRIMARY KEY CHECK (guard(id)))`,
+    ],
+    [
+      'a table with code',
+      `SET LOCAL ROLE only_there; CREATE FUNCTION f(int) RETURNS int IMMUTABLE LANGUAGE sql AS 'SELECT $1';
+      CREATE TABLE t (id int PRIMARY KEY); CREATE INDEX ON t (f(id))`,
+    ],
   ])('stops at %s whose owner is missing here', async (_, schema) => {
     const pair = await copying(`${schema}; INSERT INTO t VALUES (1)`);
     const { subscriber } = pair;
@@ -168,7 +183,10 @@ describe('copied structure', () => {
   });
 
   test('needs no right to unrelated tables', async () => {
-    const sites = [await world.site('provider', { init: false }), await world.site('subscriber', { server: other, init: false })];
+    const sites = [
+      await world.site('provider', { init: false }),
+      await world.site('subscriber', { server: other, init: false }),
+    ];
     const [provider, subscriber] = sites;
     await provider.sql(`CREATE TABLE "Sal.aries*" (id int); CREATE SCHEMA "H R"; CREATE TABLE "H R".people (id int);
                         CREATE SEQUENCE secret; CREATE VIEW hidden AS SELECT 1; CREATE PUBLICATION theirs FOR TABLE "H R".people`);
@@ -178,7 +196,9 @@ describe('copied structure', () => {
       await site.reconnect();
       await install(site.session, '0.1.0', site.name);
     }
-    await provider.sql('CREATE SCHEMA shop; CREATE TABLE shop.t (id serial PRIMARY KEY); INSERT INTO shop.t DEFAULT VALUES');
+    await provider.sql(
+      'CREATE SCHEMA shop; CREATE TABLE shop.t (id serial PRIMARY KEY); INSERT INTO shop.t DEFAULT VALUES',
+    );
     await provider.sql(`SELECT walbus.replication_set_add_table('default', 'shop.t')`);
     await Promise.all([provider.startDecoder(), subscriber.startApply()]);
     await subscriber.subscribe(provider, 'synchronize_structure := true');

@@ -36,20 +36,37 @@ describe('partitions', () => {
   test.each([
     ['made, filled and attached in one transaction', [`${FILLED}; ${ATTACH}`]],
     ['attached with old rows', [FILLED, ATTACH]],
-    ['attached with partitions of its own', [`CREATE TABLE p# (LIKE t#) PARTITION BY HASH (id);
-      CREATE TABLE q# PARTITION OF p# FOR VALUES WITH (MODULUS 1, REMAINDER 0); INSERT INTO p# VALUES (11, 1); ${ATTACH}`]],
+    [
+      'attached with partitions of its own',
+      [
+        `CREATE TABLE p# (LIKE t#) PARTITION BY HASH (id);
+      CREATE TABLE q# PARTITION OF p# FOR VALUES WITH (MODULUS 1, REMAINDER 0); INSERT INTO p# VALUES (11, 1); ${ATTACH}`,
+      ],
+    ],
     ['detached', [DETACH]],
     ['detached concurrently', [`${DETACH} CONCURRENTLY`]],
     ['dropped', ['DROP TABLE t#_low']],
     ['detached, changed and attached again', [DETACH, 'UPDATE t#_low SET v = 5', REATTACH]],
     ['the same in one transaction', [`${DETACH}; DELETE FROM t#_low WHERE id = 1; ${REATTACH}`]],
-    ['attached to another replicated table', [`DROP TABLE u#_low; ${DETACH}; UPDATE t#_low SET v = 5; ${REATTACH.replace('t#', 'u#')}`]],
+    [
+      'attached to another replicated table',
+      [`DROP TABLE u#_low; ${DETACH}; UPDATE t#_low SET v = 5; ${REATTACH.replace('t#', 'u#')}`],
+    ],
     ['made, filled and truncated in one transaction', [`${NEW}; INSERT INTO t# VALUES (11, 1); TRUNCATE p#`]],
-    ['made, filled, truncated and filled again', [`${NEW}; INSERT INTO t# VALUES (11, 1); TRUNCATE p#; INSERT INTO t# VALUES (12, 1)`]],
+    [
+      'made, filled, truncated and filled again',
+      [`${NEW}; INSERT INTO t# VALUES (11, 1); TRUNCATE p#; INSERT INTO t# VALUES (12, 1)`],
+    ],
     ['made, filled and truncated at once', [NEW, 'INSERT INTO t# VALUES (11, 1)', 'TRUNCATE p#']],
     ['made, filled and dropped in one transaction', [`${NEW}; INSERT INTO t# VALUES (11, 1); DROP TABLE p#`]],
-    ['unlogged for a load', ['ALTER TABLE t#_low SET UNLOGGED', 'INSERT INTO t# VALUES (3, 1)', 'ALTER TABLE t#_low SET LOGGED']],
-    ['made unlogged, and logged after its load', [NEW.replace('TABLE', 'UNLOGGED TABLE'), 'INSERT INTO t# VALUES (11, 1)', 'ALTER TABLE p# SET LOGGED']],
+    [
+      'unlogged for a load',
+      ['ALTER TABLE t#_low SET UNLOGGED', 'INSERT INTO t# VALUES (3, 1)', 'ALTER TABLE t#_low SET LOGGED'],
+    ],
+    [
+      'made unlogged, and logged after its load',
+      [NEW.replace('TABLE', 'UNLOGGED TABLE'), 'INSERT INTO t# VALUES (11, 1)', 'ALTER TABLE p# SET LOGGED'],
+    ],
   ])('%s', async (_, commands) => {
     const numbered = await partitioned('t#', 'u#');
     for (const command of commands) await pair.provider.sql(numbered(command));
@@ -80,7 +97,7 @@ describe('partitions', () => {
     await subscriber.failure(named);
     for (const args of [
       ['doctor', '--database', provider.url, '--kafka', provider.kafka],
-      ['cutover', '--database', subscriber.url, 'sub'],
+      ['cutover', '--from', provider.url, '--to', subscriber.url, '--dry-run'],
     ])
       expect(await walbus(args)).toEqual({ code: 1, output: expect.stringMatching(named) });
     await provider.sql(numbered('ALTER TABLE t#_low SET LOGGED'));
@@ -122,9 +139,14 @@ test('what a row filter uses cannot be dropped until the filter is gone', async 
   const provider = await world.site('provider');
   await provider.sql(`CREATE TABLE t (id int PRIMARY KEY, region text, other int);
                       CREATE FUNCTION near(text) RETURNS boolean IMMUTABLE LANGUAGE sql AS 'SELECT $1 = ''eu'''`);
-  await provider.sql(`SELECT walbus.replication_set_add_table('default_insert_only', 't', row_filter := 'public.near(region)')`);
+  await provider.sql(
+    `SELECT walbus.replication_set_add_table('default_insert_only', 't', row_filter := 'public.near(region)')`,
+  );
   const drops = ['ALTER TABLE t DROP region', 'DROP FUNCTION near'];
-  for (const drop of drops) await expect(provider.sql(drop)).rejects.toMatchObject({ detail: expect.stringMatching(/walbus_row_filter/) });
-  await provider.sql(`ALTER TABLE t DROP other; SELECT walbus.replication_set_remove_table('default_insert_only', 't')`);
+  for (const drop of drops)
+    await expect(provider.sql(drop)).rejects.toMatchObject({ detail: expect.stringMatching(/walbus_row_filter/) });
+  await provider.sql(
+    `ALTER TABLE t DROP other; SELECT walbus.replication_set_remove_table('default_insert_only', 't')`,
+  );
   for (const drop of drops) await provider.sql(drop);
 });

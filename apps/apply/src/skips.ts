@@ -2,15 +2,7 @@
 import { Bus, firstRecord, isAny } from '@walbus/bus';
 import { WalbusError } from '@walbus/errors';
 import type { Session } from '@walbus/postgres';
-import {
-  type Lsn,
-  type Sequence,
-  type Slice,
-  formatLsn,
-  offsetBy,
-  parseLsn,
-  setTopic,
-} from '@walbus/records';
+import { type Lsn, type Sequence, type Slice, formatLsn, offsetBy, parseLsn, setTopic } from '@walbus/records';
 import type { Context } from './context';
 
 /** With its LSN, a transaction is known from its first slice on. */
@@ -55,7 +47,11 @@ export class Skips {
     const request = this.find(last);
     if (!request) return;
     this.learnt.push({ ...request, lsn: last.lsn });
-    throw new WalbusError(`transaction ${request.offset} of set ${request.set} is read again, to be skipped`, 'Nothing needs doing.', true);
+    throw new WalbusError(
+      `transaction ${request.offset} of set ${request.set} is read again, to be skipped`,
+      'Nothing needs doing.',
+      true,
+    );
   }
 
   get isEmpty(): boolean {
@@ -64,10 +60,7 @@ export class Skips {
 
   find({ lsn, sequences }: Slice): Sequence | undefined {
     if (this.isEmpty) return undefined;
-    return this.requests.find(
-      (request) =>
-        request.lsn === lsn || sequences?.some((each) => isSame(each, request)),
-    );
+    return this.requests.find((request) => request.lsn === lsn || sequences?.some((each) => isSame(each, request)));
   }
 
   async keep(session: Session, { set, offset }: Sequence, { transaction, lsn, changes }: Slice): Promise<void> {

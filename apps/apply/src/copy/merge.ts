@@ -55,9 +55,7 @@ export async function merge(
       .filter((name) => table.column(name).fixed)
       .map((name) => `t.${identifier(name)} <> c.${identifier(name)}`);
     if (fixed.length > 0)
-      await write(
-        `DELETE FROM ${table.only} AS t USING ${STAGED} c WHERE ${sameKey} AND (${fixed.join(' OR ')})`,
-      );
+      await write(`DELETE FROM ${table.only} AS t USING ${STAGED} c WHERE ${sameKey} AND (${fixed.join(' OR ')})`);
     if (assigned.length > 0)
       await write(`UPDATE ${table.only} AS t SET ${assigned.join(', ')} FROM ${STAGED} c WHERE ${differs}`);
   }

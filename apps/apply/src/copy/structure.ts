@@ -176,7 +176,9 @@ export async function createStructure(
 
 /** A table that stays ours must not bring code that its owner on the provider chose. */
 async function adopt(session: Session, { owners, indexes }: Structure, indexesPending: boolean): Promise<void> {
-  const orphans = await session.value<string | null>('SELECT json_agg(each)::text FROM walbus.adopt_objects($1) each', [owners]);
+  const orphans = await session.value<string | null>('SELECT json_agg(each)::text FROM walbus.adopt_objects($1) each', [
+    owners,
+  ]);
   if (!orphans) return;
   await session.run(`SAVEPOINT trial; ${indexesPending ? indexes : ''}; ${OWN_PATH}`);
   await session.run(

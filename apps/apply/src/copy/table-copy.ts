@@ -221,7 +221,8 @@ async function writePiece(
     }
     if (mode === 'replace') await session.run(table.guarded(`DELETE FROM ${table.only} WHERE ${table.scope}`));
     return load(source, query, session, { table, names, into: table.name, format }).catch((error) => {
-      const resync = "Remove the subscriber's rows that clash, or call walbus.alter_subscription_resynchronize_table().";
+      const resync =
+        "Remove the subscriber's rows that clash, or call walbus.alter_subscription_resynchronize_table().";
       throw sqlState(error) === UNIQUE_VIOLATION ? within('it is not empty', error, resync) : error;
     });
   });

@@ -33,7 +33,12 @@ export async function scratchTable(session: Session, table: Table, name: string,
 
 /** Makes the table STAGED. */
 export const stage = (session: Session, table: Table, names: string[]): Promise<void> =>
-  scratchTable(session, table, STAGED, names.map((name) => `${identifier(name)} ${table.column(name).declared}`));
+  scratchTable(
+    session,
+    table,
+    STAGED,
+    names.map((name) => `${identifier(name)} ${table.column(name).declared}`),
+  );
 
 /** Like `transfer`, into the table or its stage, with the rights that the table's code may have. */
 export async function load(
@@ -45,10 +50,17 @@ export async function load(
   const target = `${into} ${names.length > 0 ? `(${identifiers(names)})` : ''}`;
   const role = table.writer(into === STAGED ? undefined : names);
   if (role === undefined) return transfer(provider, query, subscriber, target, format);
-  await scratchTable(subscriber, table, UNREAD, names.map((_, i) => `c${i} pg_catalog.text`));
+  await scratchTable(
+    subscriber,
+    table,
+    UNREAD,
+    names.map((_, i) => `c${i} pg_catalog.text`),
+  );
   const rows = await transfer(provider, query, subscriber, UNREAD);
   const values = names.map((name, i) => `c${i}::${table.column(name).baseType}`);
-  await subscriber.run(asRole(role, `INSERT INTO ${target} OVERRIDING SYSTEM VALUE SELECT ${values.join(', ')} FROM ${UNREAD}`));
+  await subscriber.run(
+    asRole(role, `INSERT INTO ${target} OVERRIDING SYSTEM VALUE SELECT ${values.join(', ')} FROM ${UNREAD}`),
+  );
   return rows;
 }
 

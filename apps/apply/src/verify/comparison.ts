@@ -153,7 +153,13 @@ export class Comparison {
       SELECT tableoid AS relation, ctid AS place, ${paired} AS paired, row_number() OVER (PARTITION BY ${paired}) AS nth,
         ${textOf(names.map(identifier))} AS body, ARRAY[${this.key.map((name) => outputOf(identifier(name))).join(', ')}]::text[] AS key
       FROM ${from})`;
-    await scratchTable(here.session, table, DIFFERENCES, ['kind text', 'key text[]', 'relation oid', 'ours tid', 'theirs tid']);
+    await scratchTable(here.session, table, DIFFERENCES, [
+      'kind text',
+      'key text[]',
+      'relation oid',
+      'ours tid',
+      'theirs tid',
+    ]);
     await here.session.run(`INSERT INTO ${DIFFERENCES}
       SELECT CASE WHEN ours.place IS NULL THEN 'missing' WHEN theirs.place IS NULL THEN 'extra' ELSE 'changed' END AS kind,
         coalesce(ours.key, theirs.key) AS key, ours.relation, ours.place AS ours, theirs.place AS theirs

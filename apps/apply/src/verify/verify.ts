@@ -112,7 +112,12 @@ async function copyingTables({ subscription }: Context, session: Session): Promi
   return new Set((await session.rows<SourceTable>(text, [subscription.id])).map(tableKey));
 }
 
-async function openComparison(tables: Tables, provider: Session, subscriber: Session, source: SourceTable): Promise<Comparison> {
+async function openComparison(
+  tables: Tables,
+  provider: Session,
+  subscriber: Session,
+  source: SourceTable,
+): Promise<Comparison> {
   await tables.refresh([source]);
   const table = tables.get(source);
   // The provider's first: whoever holds its lock may be waiting for apply to write the subscriber's table.
@@ -131,7 +136,12 @@ async function compareTable(
   const { source, verdict } = finding;
   if (new Tables(subscriber, context.subscription).transformOf(source))
     return void (verdict.reason = 'it has a transform');
-  const comparison = await openComparison(new Tables(subscriber, context.subscription), snapshot.session, subscriber, source);
+  const comparison = await openComparison(
+    new Tables(subscriber, context.subscription),
+    snapshot.session,
+    subscriber,
+    source,
+  );
   const ranges = await comparison.differingRanges((share) => options.onProgress(verdict.table, share));
   Object.assign(verdict, { result: 'equal', rows: comparison.rows });
   if (!ranges) return;

@@ -2,7 +2,16 @@
 // foreign keys and ordinary triggers are silent, so it may have done only a part of that.
 import { explain } from '@walbus/errors';
 import { type Statement, identifier } from '@walbus/postgres';
-import { type Change, type Row, type RowChange, type TableChange, type TableName, isRowChange, tableKey, tableLabel } from '@walbus/records';
+import {
+  type Change,
+  type Row,
+  type RowChange,
+  type TableChange,
+  type TableName,
+  isRowChange,
+  tableKey,
+  tableLabel,
+} from '@walbus/records';
 import type { Context } from '../context';
 import { Parameters } from './row-statements';
 import type { Table } from './tables';
@@ -79,8 +88,14 @@ export class CommandRows {
       const here = this.written.get(key)!;
       const ops = Object.keys(keyless) as (keyof Counts)[];
       if (!differs && open.size === 0 && ops.every((op) => keyless[op] === 0 || keyless[op] === here[op])) continue;
-      log.warn(`a replicated command changed other rows of ${tableLabel(name)} here than on the provider: copying it again`);
-      await this.target.session.run('SELECT walbus.queue_copy($1, $2, $3, true, true)', [subscription.id, name.schema, name.table]);
+      log.warn(
+        `a replicated command changed other rows of ${tableLabel(name)} here than on the provider: copying it again`,
+      );
+      await this.target.session.run('SELECT walbus.queue_copy($1, $2, $3, true, true)', [
+        subscription.id,
+        name.schema,
+        name.table,
+      ]);
     }
     this.accounts.clear();
   }
@@ -89,7 +104,10 @@ export class CommandRows {
     const account = this.accountOf(change);
     const here = this.written.get(tableKey(change))!;
     if (account.differs) return [];
-    const names = change.op === 'insert' ? table.uniques.find((unique) => unique.every((name) => (change.row[name] ?? null) !== null)) : Object.keys(change.key);
+    const names =
+      change.op === 'insert'
+        ? table.uniques.find((unique) => unique.every((name) => (change.row[name] ?? null) !== null))
+        : Object.keys(change.key);
     if (!names?.length || !names.every((name) => table.columns.has(name))) {
       account.keyless[change.op]++;
       return [];
@@ -97,17 +115,24 @@ export class CommandRows {
     const keyOf = (row: Row): string => JSON.stringify([...names].sort().map((name) => row[name]));
     const check = (verb: string, key: Row, row: Row, rows: number | undefined): Check => {
       const parameters = new Parameters();
-      const byKey = parameters.match(names.map((name) => table.column(name)), key);
-      const same = table.writable(Object.keys(row).filter((name) => table.columns.has(name))).map(
-        (column) => `t.${identifier(column.name)}::text COLLATE "C" IS NOT DISTINCT FROM ${parameters.of(column, row)}::text`,
+      const byKey = parameters.match(
+        names.map((name) => table.column(name)),
+        key,
       );
+      const same = table
+        .writable(Object.keys(row).filter((name) => table.columns.has(name)))
+        .map(
+          (column) =>
+            `t.${identifier(column.name)}::text COLLATE "C" IS NOT DISTINCT FROM ${parameters.of(column, row)}::text`,
+        );
       const text = table.guarded(`${verb} FROM ${table.only} AS t WHERE ${[byKey, ...same].join(' AND ')}`);
       return { account, key: keyOf(key), statement: { text, values: parameters.values }, rows };
     };
     if (change.op === 'insert') return [check('SELECT', change.row, change.row, 1)];
     const gone = check('SELECT', change.key, {}, 0);
     // Nothing that the command put here can be in the way, so what is left of a cascade is simply deleted.
-    if (change.op === 'delete') return [here.insert + here.update === 0 ? check('DELETE', change.key, {}, undefined) : gone];
+    if (change.op === 'delete')
+      return [here.insert + here.update === 0 ? check('DELETE', change.key, {}, undefined) : gone];
     const present = check('SELECT', { ...change.key, ...change.row }, change.row, 1);
     return present.key === gone.key ? [present] : [gone, present];
   }
@@ -115,7 +140,12 @@ export class CommandRows {
   private accountOf({ schema, table }: TableName): Account {
     const key = tableKey({ schema, table });
     if (!this.accounts.has(key))
-      this.accounts.set(key, { name: { schema, table }, open: new Set(), keyless: { insert: 0, update: 0, delete: 0 }, differs: false });
+      this.accounts.set(key, {
+        name: { schema, table },
+        open: new Set(),
+        keyless: { insert: 0, update: 0, delete: 0 },
+        differs: false,
+      });
     return this.accounts.get(key)!;
   }
 

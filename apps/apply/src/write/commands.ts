@@ -41,7 +41,9 @@ export async function writeSlice(
       ran.delete(lane);
       if (!slice.transaction.ddl || !concerns(first.sets, context.subscription.sets)) continue;
       await party.gather(
-        first.op === 'ddl' ? async () => void (party.written = await runDdl(context, target.session, first, signal)) : undefined,
+        first.op === 'ddl'
+          ? async () => void (party.written = await runDdl(context, target.session, first, signal))
+          : undefined,
       );
       ran.set(lane, new CommandRows(target, party.written));
       continue;
@@ -72,8 +74,7 @@ async function writeRun(context: Context, target: Target, slice: Slice): Promise
       first.op !== 'sync' || first.replace,
     ]);
   } else if (first.op === 'truncate_partition') await truncatePartition(target, first, first.where);
-  else
-    throw new WalbusError(`it has a change of the unknown kind ${JSON.stringify(first.op)}`, 'Upgrade walbus here.');
+  else throw new WalbusError(`it has a change of the unknown kind ${JSON.stringify(first.op)}`, 'Upgrade walbus here.');
 }
 
 async function setSequence(
@@ -89,4 +90,3 @@ async function setSequence(
     await session.run(request, [subscription.id]);
   } else await session.repeat('SELECT walbus.apply_sequence($1, $2, $3)', [schema, name, value]);
 }
-

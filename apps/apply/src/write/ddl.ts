@@ -63,10 +63,16 @@ function writtenBetween(before: TableCounts[], after: TableCounts[]): Written {
 
 /** Its own names are qualified, but a function that it calls may count on the application's path. */
 async function onEitherPath(attempt: (applicationPath: boolean) => Promise<void>): Promise<void> {
-  await attempt(false).catch((error) => (NOT_FOUND.includes(sqlState(error) ?? '') ? attempt(true) : Promise.reject(error as Error)));
+  await attempt(false).catch((error) =>
+    NOT_FOUND.includes(sqlState(error) ?? '') ? attempt(true) : Promise.reject(error as Error),
+  );
 }
 
-async function runCommand({ subscription }: Context, session: Session, { sql, role, settings = {} }: Ddl): Promise<void> {
+async function runCommand(
+  { subscription }: Context,
+  session: Session,
+  { sql, role, settings = {} }: Ddl,
+): Promise<void> {
   const untrusted = await session.value<number>(
     'SELECT id::oid FROM to_regrole($1) id WHERE NOT walbus.is_trusted(id)',
     [identifier(role)],

@@ -206,7 +206,10 @@ export class OrderedPath {
     const { undisputed, authorship } = this.origin;
     const text = `SELECT t.tableoid, t.ctid, ${table.asRecord('t')}::text AS row, ${undisputed} AS undisputed, ${authorship}
                   FROM ${table.only} AS t WHERE ${where(parameters)} LIMIT 1 FOR UPDATE`;
-    const { rows } = await this.session.repeat<{ found: Found | null }>(firstRowAs(table.writer(), text), parameters.values);
+    const { rows } = await this.session.repeat<{ found: Found | null }>(
+      firstRowAs(table.writer(), text),
+      parameters.values,
+    );
     return rows[0]?.found ?? undefined;
   }
 

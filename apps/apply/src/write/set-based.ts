@@ -71,7 +71,11 @@ export function* statementsFor(table: Table, net: NetChanges, undisputed: string
     const where = [...compared.map((column) => matches(column, value(column))), undisputed].join(' AND ');
     const assignments = assigned.map((column) => `${identifier(column.name)} = ${value(column)}`).join(', ');
     yield assignments
-      ? counted(rows.length, table.guarded(`UPDATE ${table.only} AS t SET ${assignments} FROM ${from} WHERE ${where}`), values)
+      ? counted(
+          rows.length,
+          table.guarded(`UPDATE ${table.only} AS t SET ${assignments} FROM ${from} WHERE ${where}`),
+          values,
+        )
       : impossible;
   }
 

@@ -26,5 +26,8 @@ export function asJson(columns: string[]): string {
 /** Starts the site over, with the rows in a table of one column, `body`. */
 export async function transformAll(session: Session, name: string, site: string, rows: string): Promise<void> {
   await transform(session, name, site);
-  await session.run(`SELECT count(*) FROM (SELECT FROM ${rows}, ${name}('insert'::text, NULL::jsonb, body, $1::text)) calls`, [site]);
+  await session.run(
+    `SELECT count(*) FROM (SELECT FROM ${rows}, ${name}('insert'::text, NULL::jsonb, body, $1::text)) calls`,
+    [site],
+  );
 }

@@ -28,14 +28,21 @@ export async function truncate({ session, tables }: Target, provider: string, na
     // Tables that refer to each other can only go in one statement, so they are parted by owner only if they must be.
     const apart = whole.some((table) => table.writer() !== undefined);
     const roleOf = (table: Table): number | undefined => (apart ? table.untrustedOwner : undefined);
-    for (const role of new Set(whole.map(roleOf))) await truncateAs(session, role, whole.filter((table) => roleOf(table) === role));
+    for (const role of new Set(whole.map(roleOf)))
+      await truncateAs(
+        session,
+        role,
+        whole.filter((table) => roleOf(table) === role),
+      );
   });
 }
 
 async function truncateAs(session: Session, role: number | undefined, tables: Table[]): Promise<void> {
   const statement = `TRUNCATE ${tables.map(({ only }) => only).join(', ')}`;
   try {
-    await session.run(`SAVEPOINT truncating; ${role === undefined ? statement : asRole(role, statement)}; RELEASE truncating`);
+    await session.run(
+      `SAVEPOINT truncating; ${role === undefined ? statement : asRole(role, statement)}; RELEASE truncating`,
+    );
   } catch (error) {
     if (sqlState(error) !== STILL_REFERENCED) throw error;
     await session.run(`ROLLBACK TO truncating; RELEASE truncating; ${CHECK_SESSION}`);
@@ -47,7 +54,8 @@ export async function truncatePartition({ session, tables }: Target, name: Table
   await tables.refresh([name]);
   const table = tables.get(name);
   const statement = `DELETE FROM ${table.only} WHERE ${table.scope} AND (${bounds})`;
-  if (table.writer() !== undefined) await withApplicationPath(session, true, () => session.repeat(table.guarded(statement), []));
+  if (table.writer() !== undefined)
+    await withApplicationPath(session, true, () => session.repeat(table.guarded(statement), []));
   else if (!table.runsCode) await session.repeat(statement, []);
   else {
     // The bounds are read under our own path. Triggers, which run later, get the application's.
