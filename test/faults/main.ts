@@ -1,9 +1,10 @@
-// npm run test:faults -- --seed N --minutes M [--fault NAME]… [--sabotage]
+// npm run test:faults -- --seed N --minutes M [--fault NAME… | --differential] [--sabotage]
 import { parseArgs } from 'node:util';
 import { CRASH_POINTS } from '@walbus/errors';
 import { median, megabytes, peakMegabytes, report } from '../bench/measure';
 import { seeded } from '../support/seeded';
 import { checksOf } from './checks';
+import { playRounds } from './differential';
 import { KILLS, OTHERS, crashAt, sabotage } from './faults';
 import { startRig } from './rig';
 
@@ -16,6 +17,7 @@ const { values } = parseArgs({
     seed: { type: 'string', default: '1' },
     minutes: { type: 'string', default: '0' },
     fault: { type: 'string', multiple: true },
+    differential: { type: 'boolean' },
     sabotage: { type: 'boolean' },
   },
 });
@@ -38,6 +40,7 @@ function* schedule(random, elapsed) {
 }
 
 async function main() {
+  if (values.differential) return playRounds(Number(values.seed), Number(values.minutes), values.sabotage);
   const random = seeded(Number(values.seed));
   const rig = await startRig(seeded(Number(values.seed) + 1));
   rig.random = random;

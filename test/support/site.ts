@@ -139,6 +139,14 @@ export class Site {
     return lines.reduce((sum, line) => sum + Number(line.split(' ').at(-1)), 0);
   }
 
+  /** After `stop`, for a server that goes on to serve many more. */
+  async drop() {
+    const session = await connect(this.server.url('postgres'), { name: 'test' });
+    await session.run('SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE datname = $1', [this.name]);
+    await session.run(`DROP DATABASE ${this.name} (FORCE)`);
+    session.close();
+  }
+
   async stop() {
     await Promise.all(this.services.splice(0).map((service) => service.stop()));
     for (const session of this.sessions.splice(0)) session.close();
