@@ -1,12 +1,14 @@
 // Installing the catalog over another version of it.
+import { until } from '@walbus/stack';
 import { walbus } from '../support/site';
 import { useWorld } from '../support/world';
 
 const world = useWorld();
 const init = (site) => walbus(['init', '--database', site.url]);
-const doctor = (site) => walbus(['doctor', '--database', site.url, '--kafka', site.kafka]);
 const stamp = (site, version) =>
-  site.sql(`CREATE OR REPLACE FUNCTION walbus.walbus_version() RETURNS text LANGUAGE sql AS $$SELECT '0' -- functions ${version} other$$`);
+  site.sql(
+    `CREATE OR REPLACE FUNCTION walbus.walbus_version() RETURNS text LANGUAGE sql AS $$SELECT '0' -- functions ${version} other$$`,
+  );
 
 test('earlier functions are refused until init, which drops those that have gone and keeps the grants', async () => {
   const site = await world.site('old');
@@ -14,10 +16,13 @@ test('earlier functions are refused until init, which drops those that have gone
                   CREATE FUNCTION walbus.drop_replication_set(set_name name) RETURNS boolean LANGUAGE sql AS 'SELECT false';
                   DROP FUNCTION walbus.show_subscription_table`);
   await stamp(site, 1);
-  expect(await doctor(site)).toEqual({ code: 1, output: expect.stringMatching(/earlier version[^]*walbus init/) });
+  const decoder = await site.start('decoder');
+  await until('the refusal', () => /earlier version.*walbus init/.test(decoder.output));
   expect(await init(site)).toMatchObject({ code: 0 });
+  await decoder.ready();
   expect(await site.value(`SELECT walbus.drop_replication_set('ddl_sql')`)).toBe(true);
-  const may = (role, name) => site.value(`SELECT has_function_privilege($1, $2::regproc::oid, 'EXECUTE')`, [role, `walbus.${name}`]);
+  const may = (role, name) =>
+    site.value(`SELECT has_function_privilege($1, $2::regproc::oid, 'EXECUTE')`, [role, `walbus.${name}`]);
   expect(await may('watcher', 'show_subscription_table')).toBe(true);
   expect(await may('watcher', 'drop_replication_set')).toBe(false);
   expect(await may('admin', 'drop_replication_set')).toBe(true);

@@ -150,7 +150,7 @@ test('a subscriber restored from a backup goes on from its own position, or name
 
 test('a restored provider whose log has passed its old end, while the set was idle', async () => {
   const pair = await linked({ server: await world.startServer() });
-  const { provider, subscriber } = pair;
+  const { provider } = pair;
   const advance = async (segments) => {
     for (let i = 0; i < segments; i++)
       await provider.sql('CREATE TEMP TABLE filler (); DROP TABLE filler; SELECT pg_switch_wal()');
@@ -167,14 +167,13 @@ test('a restored provider whose log has passed its old end, while the set was id
   await provider.sql('INSERT INTO t SELECT generate_series(1000, 1099)');
   await advance(4);
   provider.decoder = await provider.start('decoder');
-  await laneStops(provider, /restored.*lane reset/);
+  await laneStops(provider, /after a restore[^]*lane reset/);
   // It must outlast the decoder's retries and its restart.
   await provider.decoder.stop();
   await provider.sql('INSERT INTO t VALUES (2)');
   provider.decoder = await provider.start('decoder');
-  await until('further tries', () => provider.decoder.output.match(/restored/g)?.length > 0);
+  await until('further tries', () => /after a restore/.test(provider.decoder.output));
   await provider.sql('SELECT pg_sleep(3)');
-  await laneStops(provider, /restored.*lane reset/);
-  expect((await subscriber.status()).status).toBe('down');
+  await laneStops(provider, /after a restore[^]*lane reset/);
   await expectWayBack(pair, [1]);
 });

@@ -8,7 +8,11 @@ const STEPS = 20;
 /** At least one round. With `sabotaged`, one for each sabotage, which passes if it is caught. */
 export async function playRounds(firstSeed, minutes, sabotaged) {
   const kafka = await Kafka.start();
-  const providing = await Postgres.start({ fsync: 'off', synchronous_commit: 'local', logical_decoding_work_mem: '64kB' });
+  const providing = await Postgres.start({
+    fsync: 'off',
+    synchronous_commit: 'local',
+    logical_decoding_work_mem: '64kB',
+  });
   const subscribing = await Postgres.start({ fsync: 'off' });
   const counts = { passed: 0, failed: 0 };
 

@@ -72,12 +72,17 @@ export class Round {
     const [site, name] = draw.pick(this.subscribers);
     const table = draw.pick(this.schema.tables);
     const resynchronize = (truncate) =>
-      beside(() => site.sql('SELECT walbus.alter_subscription_resynchronize_table($1, $2, $3)', [name, table.name, truncate]));
+      beside(() =>
+        site.sql('SELECT walbus.alter_subscription_resynchronize_table($1, $2, $3)', [name, table.name, truncate]),
+      );
     const cut = (where) =>
       beside(() =>
-        where.sql(`SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = current_database() AND application_name <> 'test' AND backend_type <> 'autovacuum worker'`),
+        where.sql(
+          `SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = current_database() AND application_name <> 'test' AND backend_type <> 'autovacuum worker'`,
+        ),
       );
-    const mergeable = /^(keyed|indexed|partitioned|inherited|child)$/.test(table.kind) && (COPIES_MEET_ANYTHING || !this.synchronous);
+    const mergeable =
+      /^(keyed|indexed|partitioned|inherited|child)$/.test(table.kind) && (COPIES_MEET_ANYTHING || !this.synchronous);
     const upkeep = async () => {
       if (this.follows) await this.beforeDdl();
       this.history.push(await this.partitions.change(write));
@@ -102,16 +107,27 @@ export class Round {
     const { schema, draw } = this;
     const [provider, subscriber] = [await this.newSite('provider'), await this.newSite('subscriber')];
     Object.assign(this, { provider, subscriber });
-    for (const site of [provider, subscriber]) await site.sql(`${schema.sql}; CREATE TABLE witness (id bigint PRIMARY KEY)`);
+    for (const site of [provider, subscriber])
+      await site.sql(`${schema.sql}; CREATE TABLE witness (id bigint PRIMARY KEY)`);
     for (const { name, kind } of [...schema.tables, { name: 'witness' }])
-      await provider.sql('SELECT walbus.replication_set_add_table($1, $2)', [kind === 'insert only' ? 'default_insert_only' : 'default', name]);
+      await provider.sql('SELECT walbus.replication_set_add_table($1, $2)', [
+        kind === 'insert only' ? 'default_insert_only' : 'default',
+        name,
+      ]);
     if (this.follows) await provider.sql(`SELECT walbus.replication_set_follow_ddl('default', '{public}')`);
     await provider.sql(`ALTER SYSTEM SET synchronous_standby_names = '${this.synchronous ? 'sub' : ''}'`);
     await provider.sql('SELECT pg_reload_conf()');
-    await Promise.all([provider.startDecoder(), subscriber.startApply('--synchronous-commit', draw.pick(['on', 'off']))]);
+    await Promise.all([
+      provider.startDecoder(),
+      subscriber.startApply('--synchronous-commit', draw.pick(['local', 'off'])),
+    ]);
     const application = await provider.connect();
     this.workload = new Workload(application, schema, draw, this.follows);
-    this.partitions = new Partitions(application, schema.tables.find(({ kind }) => kind === 'partitioned'), draw);
+    this.partitions = new Partitions(
+      application,
+      schema.tables.find(({ kind }) => kind === 'partitioned'),
+      draw,
+    );
     await this.workload.run(20, { ddl: false });
     await Promise.all([subscriber.subscribe(provider), this.workload.run(10, { ddl: false })]);
     await application.run('SET synchronous_commit = on');
@@ -170,8 +186,13 @@ export class Round {
     try {
       if ((await Promise.race([work(), late])) === 'late') throw new Error(await this.whyLate());
     } catch (error) {
-      const logs = [this.provider?.decoder, this.subscriber?.apply, this.late?.apply].map((service) => service?.output.trim().split('\n').slice(-8).join('\n'));
-      throw new Error(`seed ${this.seed}: ${error.message}\nafter: ${this.history.join(', ')}\n\n${logs.join('\n\n')}`, { cause: error });
+      const logs = [this.provider?.decoder, this.subscriber?.apply, this.late?.apply].map((service) =>
+        service?.output.trim().split('\n').slice(-8).join('\n'),
+      );
+      throw new Error(
+        `seed ${this.seed}: ${error.message}\nafter: ${this.history.join(', ')}\n\n${logs.join('\n\n')}`,
+        { cause: error },
+      );
     } finally {
       clearTimeout(timer);
     }
