@@ -79,6 +79,8 @@ CREATE OR REPLACE FUNCTION walbus.begin_lane(lane text, epoch int, lsn pg_lsn) R
   WITH early AS (DELETE FROM walbus.early_member WHERE lane_name = lane RETURNING *)
   SELECT walbus.request_copy(relid, NULL, moved) FROM early JOIN walbus.published_table USING (relid)
   WHERE synchronize OR moved OR EXISTS (SELECT FROM walbus.checkpoint) AND walbus.has_rows(relid);
+  -- Whoever waits for those rows must wait for the requests too.
+  UPDATE walbus.partition_review SET acted_at = pg_current_wal_insert_lsn();
 
   SELECT coalesce(max(version), (SELECT catalog_version FROM walbus.installation))
   FROM walbus.catalog_version WHERE written_at IS NULL OR written_at < lsn;
