@@ -72,9 +72,14 @@ export class Round {
     const [site, name] = draw.pick(this.subscribers);
     const table = draw.pick(this.schema.tables);
     const resynchronize = (truncate) =>
-      beside(() =>
-        site.sql('SELECT walbus.alter_subscription_resynchronize_table($1, $2, $3)', [name, table.name, truncate]),
-      );
+      beside(async () => {
+        await until('its structure', () => site.value('SELECT to_regclass($1)', [table.name]), this.patienceMs);
+        await site.sql('SELECT walbus.alter_subscription_resynchronize_table($1, $2, $3)', [
+          name,
+          table.name,
+          truncate,
+        ]);
+      });
     const cut = (where) =>
       beside(() =>
         where.sql(

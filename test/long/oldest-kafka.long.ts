@@ -9,6 +9,7 @@ import { withKafka } from '../support/topics';
 import { expectEqual, useWorld } from '../support/world';
 
 const VERSION = '1.0.2';
+const ONE_REPLICA = ['--replication-factor', '1'];
 const world = useWorld();
 const programs = [];
 afterAll(() => Promise.all(programs.map((program) => program.stop())));
@@ -48,7 +49,7 @@ test(`every service works with Kafka ${VERSION}`, async () => {
   const [provider, subscriber] = [await world.site('provider', { kafka }), await world.site('subscriber', { kafka })];
   for (const site of [provider, subscriber]) await site.sql('CREATE TABLE t (id int PRIMARY KEY, v text)');
   await provider.sql(`SELECT walbus.replication_set_add_table('default', 't')`);
-  await Promise.all([provider.startDecoder(), subscriber.startApply()]);
+  await Promise.all([provider.startDecoder(...ONE_REPLICA), subscriber.startApply()]);
   await subscriber.subscribe(provider);
   const archive = await startArchiver(provider, ['--set', 'default']);
   await provider.sql(`INSERT INTO t SELECT g, repeat('x', 100) FROM generate_series(1, 20000) g`);
@@ -63,7 +64,7 @@ test(`every service works with Kafka ${VERSION}`, async () => {
   };
   const monitor = await start('monitor');
   await until('optimal', async () => (await (await monitor.get('/api/status')).json()).state === 'optimal');
-  await start('fanout', '--node', provider.name, '--set', 'default');
+  await start('fanout', '--node', provider.name, '--set', 'default', ...ONE_REPLICA);
   await provider.sql('DELETE FROM t WHERE id = 2');
   await until("fanout's topic", () =>
     withKafka(provider, 'admin', async (admin) => {

@@ -4,7 +4,7 @@ import { mkdtempSync } from 'node:fs';
 import { createServer } from 'node:net';
 import { tmpdir } from 'node:os';
 import { basename, join } from 'node:path';
-import { WalbusError } from '@walbus/errors';
+import { WalbusError, explain } from '@walbus/errors';
 import { tellReaper } from './reaper';
 import { until } from './until';
 
@@ -62,12 +62,18 @@ export class Child {
   }
 
   async started(isUp: () => unknown): Promise<void> {
-    await until(`${basename(this.program)} to start`, () => !this.running || isUp());
+    await until(`${basename(this.program)} to start`, () => !this.running || isUp()).catch((error) =>
+      Promise.reject(new WalbusError(`${explain(error).message}:\n${this.lastOutput}`, explain(error).hint)),
+    );
     if (!this.running) throw this.failure();
   }
 
+  private get lastOutput(): string {
+    return this.output.trim().slice(-2000);
+  }
+
   private failure(): WalbusError {
-    const message = `${basename(this.program)} failed:\n${this.output.trim().slice(-2000)}`;
+    const message = `${basename(this.program)} failed:\n${this.lastOutput}`;
     return new WalbusError(message, 'Mend what it reports, and try again.');
   }
 }
