@@ -67,7 +67,7 @@ export async function latency(kafka, { runs }) {
     let running = true;
     const watch = async () => {
       const newest = 'SELECT max(id) AS id, extract(epoch FROM clock_timestamp())::float8 AS at FROM ticks';
-      for (; running; await sleep(1)) sightings.push((await site.session.repeat(newest, [])).rows[0]);
+      for (; running; await sleep(1)) sightings.push((await site.session.prepared(newest, [])).rows[0]);
     };
     await Promise.all([watch(), load(provider, 10).finally(() => (running = false))]);
     await caughtUp(provider, site);

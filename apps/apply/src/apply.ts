@@ -13,7 +13,7 @@ import { createMetrics } from './metrics';
 import { prepare } from './prepare';
 import { TransactionError } from './progress';
 import type { Isolation } from './reader';
-import { keepReporting, sayFarewells } from './reporter';
+import { keepReporting, reportDropped } from './reporter';
 import { confirmCommits } from './standby';
 import { type Subscription, readSubscriptions } from './subscription';
 
@@ -61,11 +61,11 @@ export class Apply implements Job {
     metrics.leader.set(1);
     try {
       for (let polls = 0; !signal.aborted; await pause(POLL_MS, signal)) {
-        if (++polls % 3 === 0) await lease.repeat('SELECT walbus.announce_state()', []);
+        if (++polls % 3 === 0) await lease.prepared('SELECT walbus.announce_state()', []);
         const subscriptions = await readSubscriptions(lease);
         this.measure(subscriptions);
         await jobs.update(this.wantedJobs(subscriptions, lease));
-        attempt.well();
+        attempt.markHealthy();
       }
     } finally {
       metrics.leader.set(0);
@@ -75,10 +75,10 @@ export class Apply implements Job {
     }
   }
 
-  private async takeLease(lease: Session, { signal, well }: Attempt): Promise<void> {
+  private async takeLease(lease: Session, { signal, markHealthy }: Attempt): Promise<void> {
     for (let tries = 0; !(await lease.value(`SELECT pg_try_advisory_lock(${LOCK_CLASS}, ${LOCKS.apply})`)); tries++) {
       if (tries === 4) this.host.log.info('standing by: another apply holds this database');
-      if (tries >= 4) well();
+      if (tries >= 4) markHealthy();
       await pause(POLL_MS, signal);
     }
     // What a predecessor left open would hold its locks. It can commit nothing twice in any case.
@@ -93,7 +93,7 @@ export class Apply implements Job {
     const { shared } = this;
     const jobs = new Map<string, Work>();
     jobs.set('farewells', (signal) =>
-      supervise({ log: shared.log, signal }, (attempt) => sayFarewells(shared, lease, attempt)),
+      supervise({ log: shared.log, signal }, (attempt) => reportDropped(shared, lease, attempt)),
     );
 
     const earlier = this.contexts;

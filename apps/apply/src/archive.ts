@@ -4,7 +4,7 @@ import { type Place, SNAPSHOT_FILE, Source, archivedSteps, placeOf, readSlices }
 import { WalbusError } from '@walbus/errors';
 import { type Progress, type Step, parseLsn, setTopic } from '@walbus/records';
 import type { Context } from './context';
-import { Party } from './party';
+import { DdlBarrier } from './ddl-barrier';
 import { beginReading } from './progress';
 import { writeSlice } from './write/commands';
 import { Target, tagOrigin } from './write/target';
@@ -86,13 +86,13 @@ export async function loadSnapshot(context: Context, withData: boolean, signal: 
     [id],
   );
   await session.run('UPDATE walbus.subscription SET sub_copy_request = NULL WHERE sub_id = $1', [id]);
-  const party = new Party(target);
+  const barrier = new DdlBarrier(target);
   for await (const file of state ? source.fetched(`snapshot/${SNAPSHOT_FILE}`, state) : []) {
     for await (const slices of readSlices(file)) {
       for (const slice of slices) {
         // A snapshot begins each table with a truncate, which only a resynchronization wants.
         const changes = slice.changes.filter(({ op }) => op !== 'truncate' || request?.endsWith(' all'));
-        await writeSlice(context, party, lane, { ...slice, changes, first: false }, signal);
+        await writeSlice(context, barrier, lane, { ...slice, changes, first: false }, signal);
       }
     }
   }

@@ -6,7 +6,7 @@ import { type Session, connect } from '@walbus/postgres';
 import { type Lsn, splitList } from '@walbus/records';
 import type { Log } from '@walbus/service';
 import type { Metrics } from './metrics';
-import { Rendezvous } from './party';
+import { Rendezvous } from './ddl-barrier';
 import type { Subscription } from './subscription';
 
 /** A class only so that it can be injected. */

@@ -17,11 +17,11 @@ import {
 } from '@walbus/records';
 import { type Attempt, pause } from '@walbus/service';
 import { archiveFeed } from './archive';
-import { Brake } from './brake';
+import { DeleteGuard } from './delete-guard';
 import { type Context, Superseded } from './context';
-import { Gate } from './gate';
-import { Hold } from './hold';
-import { Party } from './party';
+import { TableSyncFilter } from './table-sync-filter';
+import { VerifyPause } from './verify-pause';
+import { DdlBarrier } from './ddl-barrier';
 import { type ReaderKind, StoredProgress, TransactionError } from './progress';
 import { mendAfterReset } from './reset';
 import { type SkipRequest, Skips } from './skips';
@@ -47,8 +47,8 @@ export interface Isolation {
 }
 
 /** A transaction that is applied on its own. */
-interface Alone {
-  party?: Party;
+interface SoloTransaction {
+  barrier?: DdlBarrier;
   skip: Sequence | undefined;
   /** By the brake. Like a failure, it is read to its end. */
   held?: boolean;
@@ -78,7 +78,7 @@ function joinParts(steps: Step[]): Step[] {
 export class Reader {
   done = false;
   private batch: Slice[] = [];
-  private alone: Alone | undefined;
+  private alone: SoloTransaction | undefined;
   private storedLsn: Lsn;
   private storedAt = 0;
 
@@ -87,10 +87,10 @@ export class Reader {
     private readonly lane: string,
     private readonly target: Target,
     readonly progress: StoredProgress,
-    private readonly gate: Gate,
+    private readonly gate: TableSyncFilter,
     private readonly skips: Skips,
-    private readonly brake: Brake,
-    private readonly hold: Hold,
+    private readonly brake: DeleteGuard,
+    private readonly hold: VerifyPause,
     private readonly isolation: Isolation,
     private readonly attempt: Attempt,
     /** Where a catch-up reader stops. */
@@ -111,10 +111,10 @@ export class Reader {
     const target = await Target.open(context, attempt.signal);
     // Progress first: whoever changes the tables' states afterwards also changes its revision.
     const progress = await StoredProgress.load(target.session, context.subscription, lane, kind);
-    const gate = await Gate.load(target.session, context.subscription.id, lane, kind);
+    const gate = await TableSyncFilter.load(target.session, context.subscription.id, lane, kind);
     const skips = await Skips.load(context, target.session, (isolation.skips ??= []), attempt.signal);
-    const brake = await Brake.load(target.session, context.subscription, lane, kind);
-    const hold = await Hold.load(target.session, context.subscription.id, lane, kind);
+    const brake = await DeleteGuard.load(target.session, context.subscription, lane, kind);
+    const hold = await VerifyPause.load(target.session, context.subscription.id, lane, kind);
     return new Reader(context, lane, target, progress, gate, skips, brake, hold, isolation, attempt, limit);
   }
 
@@ -122,8 +122,8 @@ export class Reader {
     const { context, progress } = this;
     const { transport, metrics } = context.shared;
     const onIgnored = (topic: string, reason: string): void => metrics.ignored.inc({ topic, reason });
-    const dissolve = (): void => void this.alone?.party?.dissolve();
-    signal.addEventListener('abort', dissolve);
+    const abort = (): void => void this.alone?.barrier?.abort();
+    signal.addEventListener('abort', abort);
     if (this.limit === undefined) context.rendezvous.passed(this.lane, progress.lsn);
     try {
       const { archiveUrl, provider: node } = context.subscription;
@@ -154,8 +154,8 @@ export class Reader {
         if (gap) context.log.info(`filled a gap in lane ${this.lane} from the archive`);
       }
     } finally {
-      signal.removeEventListener('abort', dissolve);
-      dissolve();
+      signal.removeEventListener('abort', abort);
+      abort();
     }
   }
 
@@ -195,13 +195,13 @@ export class Reader {
 
   private async keepHold(): Promise<void> {
     await this.flush();
-    this.attempt.well();
+    this.attempt.markHealthy();
     await this.hold.keep(this.attempt.signal);
   }
 
   /** A decoder died in the middle of the transaction, and its successor sends it again. */
   private async abandon(): Promise<void> {
-    await this.alone?.party?.dissolve();
+    await this.alone?.barrier?.abort();
     await this.target.rollback();
     this.alone = undefined;
     // The position past the cut is stored, so that it is met only once.
@@ -253,7 +253,7 @@ export class Reader {
       const due = Date.parse(slice.transaction.time) + this.context.subscription.delayMs + 1;
       const early = this.context.subscription.delayMs > 0 && due > Date.now();
       if (early || !small || slice.transaction.origin !== this.batch[0]?.transaction.origin) await this.flush();
-      if (early) this.attempt.well();
+      if (early) this.attempt.markHealthy();
       while (early && Date.now() < due) await this.rest(Math.min(due - Date.now(), 60_000));
       if (small) return this.addToBatch(slice);
       this.alone = { skip: this.skips.find(slice) };
@@ -262,10 +262,10 @@ export class Reader {
     const alone = this.alone!;
     try {
       alone.held = !alone.skip && this.brake.stops(slice);
-      if (alone.held) await alone.party?.dissolve();
+      if (alone.held) await alone.barrier?.abort();
       else if (!alone.failure) await this.writeAlone(alone, slice);
     } catch (error) {
-      await alone.party?.dissolve();
+      await alone.barrier?.abort();
       alone.failure = await this.explain(error);
       if (alone.failure.transient) throw alone.failure;
     }
@@ -280,35 +280,35 @@ export class Reader {
     this.committed(1);
   }
 
-  private async writeAlone(alone: Alone, slice: Slice): Promise<void> {
+  private async writeAlone(alone: SoloTransaction, slice: Slice): Promise<void> {
     const { progress, context } = this;
-    const party = (alone.party ??= await this.convene(slice));
-    const { target } = party;
-    if (slice.first) await party.turn(() => target.begin(progress));
+    const barrier = (alone.barrier ??= await this.join(slice));
+    const { target } = barrier;
+    if (slice.first) await barrier.turn(() => target.begin(progress));
     const { skip } = alone;
-    if (skip) await party.turn(() => this.skips.keep(target.session, skip, slice));
+    if (skip) await barrier.turn(() => this.skips.keep(target.session, skip, slice));
     // A request for a copy is never skipped: the gate has acted on it already.
     const changes = skip ? slice.changes.filter(({ op }) => op === 'sync') : slice.changes;
-    if (slice.rows) await party.turn(() => target.writeRows([slice]));
-    else await writeSlice(context, party, this.lane, { ...slice, changes }, this.attempt.signal);
+    if (slice.rows) await barrier.turn(() => target.writeRows([slice]));
+    else await writeSlice(context, barrier, this.lane, { ...slice, changes }, this.attempt.signal);
     if (!slice.sequences) return;
 
     progress.add(slice);
     progress.latest = slice;
-    await party.turn(async () => {
+    await barrier.turn(async () => {
       if (!slice.first) await target.conflicts.number(slice);
       await progress.store(target.session, slice.transaction.origin);
     });
-    await party.gather(() => target.commit(slice.lsn, slice.transaction.time));
+    await barrier.gather(() => target.commit(slice.lsn, slice.transaction.time));
   }
 
-  private async convene({ transaction, lsn }: Slice): Promise<Party> {
-    if (!transaction.ddl) return new Party(this.target);
+  private async join({ transaction, lsn }: Slice): Promise<DdlBarrier> {
+    if (!transaction.ddl) return new DdlBarrier(this.target);
     const { subscription, rendezvous } = this.context;
     const { session } = this.target;
     // A table that is copied from before this command must have caught up first, in its old shape.
     const behind = `SELECT FROM walbus.table_sync WHERE sub_id = $1 AND status IN ('d', 'c', 'u') AND coalesce(lsn < $2, true) LIMIT 1`;
-    while ((await session.repeat(behind, [subscription.id, formatLsn(lsn)])).rowCount) await this.rest(50);
+    while ((await session.prepared(behind, [subscription.id, formatLsn(lsn)])).rowCount) await this.rest(50);
     await this.progress.lock(session);
     return rendezvous.meet(this.lane, Object.keys(subscription.lanes), lsn, this.target, this.attempt.signal);
   }
@@ -361,7 +361,7 @@ export class Reader {
     const { subscription, shared } = this.context;
     shared.metrics.transactions.inc({ subscription: subscription.name, lane: this.lane }, transactions);
     [this.storedLsn, this.storedAt] = [this.progress.lsn, Date.now()];
-    this.attempt.well();
+    this.attempt.markHealthy();
     this.announce();
   }
 

@@ -37,14 +37,18 @@ const DETAILS = `
                    CASE WHEN every(complete_as_of IS NOT NULL) THEN walbus.iso(min(complete_as_of)) END AS "completeAsOf"
             FROM walbus.source_paths WHERE subscription_name = $2 GROUP BY 1) sites) AS sources`;
 
-export async function keepReporting(context: Context, session: Session, { signal, well }: Attempt): Promise<void> {
+export async function keepReporting(
+  context: Context,
+  session: Session,
+  { signal, markHealthy }: Attempt,
+): Promise<void> {
   const bus = new Bus(context.brokers, signal);
   for (let sent = '', sentAt = 0; !signal.aborted; await once(context.events, 'refreshed', { signal })) {
     const { id, name, provider, lanes } = context.subscription;
     const report = reportOf(context.subscription, context.synchronous);
     if (JSON.stringify(report) === sent && Date.now() < sentAt + REPEAT_MS) continue;
     const { skew, ...details } = (
-      await session.repeat<Partial<Reported> & { skew: number | null }>(DETAILS, [id, name])
+      await session.prepared<Partial<Reported> & { skew: number | null }>(DETAILS, [id, name])
     ).rows[0]!;
     const lags = Object.values(lanes).flatMap(({ lag }) => lag ?? []);
     const counted = (await context.shared.metrics.conflicts.get()).values.filter(
@@ -58,14 +62,18 @@ export async function keepReporting(context: Context, session: Session, { signal
       lagSeconds: lags.length > 0 ? Math.max(0, Math.max(...lags) + (skew ?? 0)) : null,
     });
     [sent, sentAt] = [JSON.stringify(report), Date.now()];
-    well();
+    markHealthy();
   }
 }
 
 /** Or wait_slot_confirm_lsn would wait for a dropped subscription for ever. */
-export async function sayFarewells({ settings }: Shared, session: Session, { signal, well }: Attempt): Promise<void> {
+export async function reportDropped(
+  { settings }: Shared,
+  session: Session,
+  { signal, markHealthy }: Attempt,
+): Promise<void> {
   for (; !signal.aborted; await pause(1000, signal)) {
-    const { rows } = await session.repeat<{
+    const { rows } = await session.prepared<{
       id: number;
       node: string;
       subscription: string;
@@ -94,6 +102,6 @@ export async function sayFarewells({ settings }: Shared, session: Session, { sig
       bus.close();
       await session.run('DELETE FROM walbus.farewell WHERE id = $1', [id]);
     }
-    well();
+    markHealthy();
   }
 }

@@ -34,7 +34,7 @@ export async function confirmCommits(context: Context, subscriber: Session, atte
       )
         return;
       if (polls++ % SKEW_EVERY_POLLS === 0) await measureSkew(context.subscription.id, session, subscriber);
-      attempt.well();
+      attempt.markHealthy();
     }
   };
   while (!signal.aborted) {

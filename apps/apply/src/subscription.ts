@@ -79,5 +79,5 @@ const SUBSCRIPTIONS = `
   LEFT JOIN walbus.node origin ON origin.node_id = sub_origin LEFT JOIN walbus.node_interface ON if_id = sub_origin_if`;
 
 export async function readSubscriptions(session: Session): Promise<Subscription[]> {
-  return (await session.repeat<Subscription>(SUBSCRIPTIONS, [])).rows;
+  return (await session.prepared<Subscription>(SUBSCRIPTIONS, [])).rows;
 }

@@ -65,7 +65,7 @@ interface Version extends Record<'id' | 'version' | 'timestamp' | 'changeset', s
 
 async function lookUp(session: Session, type: OsmType, edits: string[][]): Promise<OsmChange[]> {
   if (edits.length === 0) return [];
-  const { rows } = await session.repeat<Version>(
+  const { rows } = await session.prepared<Version>(
     `SELECT o.${type}_id::text AS id, o.version::text, to_char(o.timestamp, 'YYYY-MM-DD"T"HH24:MI:SS"Z"') AS timestamp, o.visible,
             o.changeset_id::text AS changeset, o.redaction_id IS NOT NULL AS redacted, u.id::text AS uid, u.display_name AS user, ${PARTS[type]},
             (SELECT json_agg(json_build_object('k', k, 'v', v) ORDER BY k COLLATE "C") ${own(type, `${type}_tags`)}) AS tags

@@ -58,9 +58,9 @@ export class Archiver implements Job {
   }
 
   /** Never what the next tier has yet to merge. */
-  private async prune(tiers: Tier[], { signal, well }: Attempt): Promise<void> {
+  private async prune(tiers: Tier[], { signal, markHealthy }: Attempt): Promise<void> {
     const keep = this.settings.keep!;
-    for (let next = 0; ; well()) {
+    for (let next = 0; ; markHealthy()) {
       next = (await tiers[0]!.folder.waitFor(next, signal)).sequence + 1;
       for (const [i, { folder }] of tiers.entries()) {
         const { latest } = folder;
@@ -76,7 +76,7 @@ export class Archiver implements Job {
   }
 }
 
-async function mirror(upstream: string, folder: Folder, { signal, well }: Attempt): Promise<void> {
+async function mirror(upstream: string, folder: Folder, { signal, markHealthy }: Attempt): Promise<void> {
   const source = new Source(upstream, signal);
   await folder.recover();
   if (!folder.latest) {
@@ -87,9 +87,9 @@ async function mirror(upstream: string, folder: Folder, { signal, well }: Attemp
   for (;;) {
     for await (const { state, stateText, path } of source.after(folder.latest!, undefined, folder.work)) {
       await folder.adopt(state, stateText, path);
-      well();
+      markHealthy();
     }
-    well();
+    markHealthy();
     await source.waitBeyond(folder.latest!);
   }
 }

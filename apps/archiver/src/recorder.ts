@@ -112,7 +112,7 @@ export async function record(recording: Recording, attempt: Attempt): Promise<vo
   }
 
   const recorder = new Recorder(recording, place, bus, attempt);
-  if (!recording.failed) attempt.well();
+  if (!recording.failed) attempt.markHealthy();
   const onIgnored = (topic: string, reason: string): void => ignored.inc({ topic, reason });
   try {
     await transport.follow(
@@ -192,7 +192,7 @@ class Recorder {
     }
     this.writeOut();
     // Reading alone proves nothing while the next diff is the one that fails.
-    if (!this.pending || !this.recording.failed) this.attempt.well();
+    if (!this.pending || !this.recording.failed) this.attempt.markHealthy();
   }
 
   close(): void {
@@ -238,7 +238,7 @@ class Recorder {
       transactions.inc(this.pending?.transactions ?? 0);
       ftruncateSync(this.spool, (this.spooledBytes = 0));
       this.pending = undefined;
-      this.attempt.well();
+      this.attempt.markHealthy();
       this.commitOffsets(state.place!);
     }
   }

@@ -3,7 +3,11 @@ import { FORMATS, type Folder, Source } from '@walbus/diffs';
 import type { Attempt } from '@walbus/service';
 import type { Tier } from './archive';
 
-export async function mergeTier(finer: Folder, { folder, seconds }: Tier, { signal, well }: Attempt): Promise<void> {
+export async function mergeTier(
+  finer: Folder,
+  { folder, seconds }: Tier,
+  { signal, markHealthy }: Attempt,
+): Promise<void> {
   const source = new Source(finer.dir, signal);
   await folder.recover();
   let newest = await finer.waitFor(0, signal);
@@ -11,11 +15,11 @@ export async function mergeTier(finer: Folder, { folder, seconds }: Tier, { sign
     const oldest = (await source.first())!;
     await folder.add({ ...oldest, sequence: 0, source: oldest.sequence });
   }
-  for (; ; well()) {
+  for (; ; markHealthy()) {
     const { sequence, time, source: taken = 0 } = folder.latest!;
     const boundary = (Math.floor(time / seconds) + 1) * seconds;
     if (newest.time < boundary) {
-      well();
+      markHealthy();
       newest = await finer.waitFor(newest.sequence + 1, signal);
       continue;
     }

@@ -15,7 +15,7 @@ export function ddl({ database, set }: { database: string; set: string[] }, comm
         await session.run('SET walbus.in_ddl = on');
         // Or a decoder could see the partition gone before the command is queued.
         if (/detach/i.test(command)) await session.run(`SELECT pg_advisory_lock(${LOCK_CLASS}, ${LOCKS.partitions})`);
-        await session.repeat(command, []);
+        await session.prepared(command, []);
         await session.run('SELECT walbus.begin_ddl($1, $2, current_user, true), walbus.end_ddl()', [command, set]);
       });
     } catch (error) {

@@ -85,7 +85,7 @@ async function transferThroughCrashes(
     at: began + (duration * (i + 1)) / 3,
   }));
   const transfer = async (): Promise<void> => {
-    while (Date.now() < began + duration) await provider.repeat(TRANSFER, []).then(() => sleep(1));
+    while (Date.now() < began + duration) await provider.prepared(TRANSFER, []).then(() => sleep(1));
   };
   const watch = async (): Promise<void> => {
     for (let before = 0, at = began; at < began + duration || crashes.length > 0; at = Date.now()) {

@@ -12,10 +12,10 @@ import {
 } from '@walbus/pgoutput';
 import { lost } from '@walbus/postgres';
 import { type Lsn, RESET_LANE } from '@walbus/records';
-import { Held } from './held';
+import { TransactionBuffer } from './transaction-buffer';
 
 export interface Committed {
-  held: Held;
+  buffer: TransactionBuffer;
   lsn: Lsn;
   time: number;
   /** It writes one of our own tables. */
@@ -27,8 +27,8 @@ const NO_PUBLICATION = ['42704', '55000'];
 
 export class Assembler {
   ended = false;
-  private readonly streamed = new Map<number, Held>();
-  private current: Held | undefined;
+  private readonly streamed = new Map<number, TransactionBuffer>();
+  private current: TransactionBuffer | undefined;
   private lastRelation = 0;
 
   constructor(
@@ -58,7 +58,7 @@ export class Assembler {
         try {
           yield committed;
         } finally {
-          committed.held.close();
+          committed.buffer.close();
         }
       }
     }
@@ -66,7 +66,7 @@ export class Assembler {
   }
 
   close(): void {
-    for (const held of [this.current, ...this.streamed.values()]) held?.close();
+    for (const buffer of [this.current, ...this.streamed.values()]) buffer?.close();
   }
 
   private noteContent(block: Buffer, frame: number): boolean {
@@ -86,10 +86,10 @@ export class Assembler {
     this.lastRelation = -1;
     switch (control.kind) {
       case 'begin':
-        this.current = new Held(control.xid, false, this.spoolFolder);
+        this.current = new TransactionBuffer(control.xid, false, this.spoolFolder);
         return undefined;
       case 'stream-start':
-        this.current = this.streamed.get(control.xid) ?? new Held(control.xid, true, this.spoolFolder);
+        this.current = this.streamed.get(control.xid) ?? new TransactionBuffer(control.xid, true, this.spoolFolder);
         this.streamed.set(control.xid, this.current);
         return undefined;
       case 'stream-stop':
@@ -101,23 +101,23 @@ export class Assembler {
         if (control.subxid === control.xid) this.takeStreamed(control.xid)?.close();
         return undefined;
       case 'commit': {
-        const held = control.xid === undefined ? this.current : this.takeStreamed(control.xid);
-        if (!held) throw malformed('a commit without a transaction');
+        const buffer = control.xid === undefined ? this.current : this.takeStreamed(control.xid);
+        if (!buffer) throw malformed('a commit without a transaction');
         this.current = undefined;
         return {
-          held,
+          buffer,
           lsn: control.lsn,
           time: control.time,
-          signalled: this.signalIds.some((id) => held.relations.includes(id)),
+          signalled: this.signalIds.some((id) => buffer.relations.includes(id)),
         };
       }
     }
   }
 
-  private takeStreamed(xid: number): Held | undefined {
-    const held = this.streamed.get(xid);
+  private takeStreamed(xid: number): TransactionBuffer | undefined {
+    const buffer = this.streamed.get(xid);
     this.streamed.delete(xid);
-    return held;
+    return buffer;
   }
 }
 

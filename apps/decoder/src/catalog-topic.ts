@@ -35,7 +35,7 @@ function partsOf(entry: CatalogEntry, recordBytes: number): CatalogEntry['tables
 export async function publishCatalog(
   { settings }: Context,
   { node, instance }: LocalNode,
-  { signal, well }: Attempt,
+  { signal, markHealthy }: Attempt,
 ): Promise<void> {
   const topic = catalogTopic(node);
   const bus = new Bus(settings.kafka, signal);
@@ -46,14 +46,14 @@ export async function publishCatalog(
   let read = 0 as Offset;
   const pending = async (): Promise<CatalogEntry[]> => {
     const text = 'SELECT entry FROM walbus.catalog_version WHERE version > $1 ORDER BY version LIMIT 200';
-    return (await session.repeat<{ entry: CatalogEntry }>(text, [published])).rows.map(({ entry }) => entry);
+    return (await session.prepared<{ entry: CatalogEntry }>(text, [published])).rows.map(({ entry }) => entry);
   };
   for (let polls = 1; !signal.aborted; polls++) {
     if ((await pending()).length === 0) {
       // A topic that was deleted is filled again by the next attempt.
       if (polls % 10 === 0 && (await bus.end(topic)) < read)
         throw new WalbusError(`topic ${topic} has lost records`, 'They are being written again.');
-      well();
+      markHealthy();
       await pause(POLL_MS, signal);
       continue;
     }

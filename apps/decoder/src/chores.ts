@@ -11,7 +11,7 @@ const LOCK_NOT_AVAILABLE = '55P03';
 export async function doChores(
   { settings, alteredTables }: Context,
   _: LocalNode,
-  { signal, well }: Attempt,
+  { signal, markHealthy }: Attempt,
 ): Promise<void> {
   // The user's own statements come first: a chore that would wait for them is done the next time.
   const session = await connect(settings.database, {
@@ -20,7 +20,7 @@ export async function doChores(
     signal,
   });
   const attempt = (text: string, values: unknown[] = []): Promise<boolean> =>
-    session.repeat(text, values).then(
+    session.prepared(text, values).then(
       () => true,
       (error: Error) => (sqlState(error) === LOCK_NOT_AVAILABLE ? false : Promise.reject(error)),
     );
@@ -40,7 +40,7 @@ export async function doChores(
       [altered],
     );
     if (!done) for (const id of altered) alteredTables.add(id);
-    well();
+    markHealthy();
     await pause(INTERVAL_MS, signal);
   }
 }

@@ -46,7 +46,7 @@ export class Decoder implements Job {
       await checkWalLevel(session);
       for (;;) {
         await jobs.update(await this.wantedJobs(session));
-        attempt.well();
+        attempt.markHealthy();
         await pause(POLL_MS, attempt.signal);
         if (attempt.signal.aborted) return;
       }

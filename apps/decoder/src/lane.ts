@@ -78,8 +78,8 @@ async function lead(context: Context, lane: Lane, attempt: Attempt): Promise<voi
 async function beat(session: Session, standbys: Standbys, signal: AbortSignal): Promise<void> {
   const clock = new CompletenessClock();
   for (; !signal.aborted; await pause(HEARTBEAT_MS, signal)) {
-    const { rows } = await session.repeat<Sample>('SELECT * FROM walbus.open_transactions()', []);
-    await session.repeat('SELECT walbus.heartbeat(completeness := $1)', [clock.next(rows[0]!)]);
+    const { rows } = await session.prepared<Sample>('SELECT * FROM walbus.open_transactions()', []);
+    await session.prepared('SELECT walbus.heartbeat(completeness := $1)', [clock.next(rows[0]!)]);
     await standbys.refresh();
   }
 }
@@ -151,7 +151,7 @@ class Leader {
       for (const [set, { offset }] of Object.entries(checkpoint.topics)) context.metrics.sequence.set({ set }, offset);
       if (through) context.metrics.committedThrough.set({ lane: lane.lane }, Date.parse(through) / 1000);
       // A mark alone proves nothing: the next transaction may be the one that fails each time.
-      if (through || checkpoint.lsn > (first ??= checkpoint.lsn)) attempt.well();
+      if (through || checkpoint.lsn > (first ??= checkpoint.lsn)) attempt.markHealthy();
       // The rest lets the confirmation arrive before the connection closes.
       if (until !== undefined && checkpoint.lsn >= until) return pause(50, signal);
     }

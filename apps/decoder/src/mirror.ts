@@ -26,7 +26,11 @@ const STORE = `
   )
   UPDATE walbus.report_mirror SET mirrored_through = greatest(mirrored_through, $2)`;
 
-export async function mirrorReports(context: Context, { node }: LocalNode, { signal, well }: Attempt): Promise<void> {
+export async function mirrorReports(
+  context: Context,
+  { node }: LocalNode,
+  { signal, markHealthy }: Attempt,
+): Promise<void> {
   const { settings, synchronousLanes } = context;
   const topic = statusTopic(node);
   const bus = new Bus(settings.kafka, signal);
@@ -45,12 +49,12 @@ export async function mirrorReports(context: Context, { node }: LocalNode, { sig
       await sendDecoderReport(
         bus,
         node,
-        (await session.repeat<DecoderReport['lanes'][number]>(LANES, [])).rows,
+        (await session.prepared<DecoderReport['lanes'][number]>(LANES, [])).rows,
         forgotten!,
       );
       reportedAt = Date.now();
     }
-    const { rows } = await session.repeat<{ now: string; lanes: string[] }>(
+    const { rows } = await session.prepared<{ now: string; lanes: string[] }>(
       'SELECT clock_timestamp()::text AS now, ARRAY(SELECT lane_name FROM walbus.subscribers WHERE synchronous) AS lanes',
       [],
     );
@@ -65,8 +69,8 @@ export async function mirrorReports(context: Context, { node }: LocalNode, { sig
         if (report) latest.set(`${report.node} ${report.subscription}`, { offset: message.offset, report });
       }
     }
-    await session.repeat(STORE, [JSON.stringify([...latest.values()]), rows[0]!.now]);
-    well();
+    await session.prepared(STORE, [JSON.stringify([...latest.values()]), rows[0]!.now]);
+    markHealthy();
     await bus.fetch(topic, (from = end), WAIT_MS, 1);
     await pause(REST_MS, signal);
   }

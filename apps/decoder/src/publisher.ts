@@ -24,7 +24,7 @@ import {
 } from '@walbus/records';
 import type { Committed } from './assembler';
 import type { RowOp } from './encoder';
-import type { Held, Segment } from './held';
+import type { TransactionBuffer, Segment } from './transaction-buffer';
 import type { LaneTopics } from './lane-topics';
 import { PartitionSightings } from './partition-sightings';
 import type { Route, Routes, Table } from './routes';
@@ -76,8 +76,8 @@ export class Publisher {
 
   /** Gives a promise only if it has to wait, since a backlog has tens of thousands of transactions a second. */
   publish(committed: Committed, signal: AbortSignal): Promise<void> | undefined {
-    const { held } = committed;
-    const only = committed.signalled ? undefined : held.only;
+    const { buffer } = committed;
+    const only = committed.signalled ? undefined : buffer.only;
     if (!only) return this.publishAny(committed, signal);
     this.begin(committed, ORDINARY);
     const at = this.publishReady(only, only.start);
@@ -88,35 +88,35 @@ export class Publisher {
 
   private async publishAny(committed: Committed, signal: AbortSignal): Promise<void> {
     const { writer, routes, topics } = this;
-    const { held, lsn, signalled } = committed;
-    const survey = signalled && lsn > writer.lsn ? this.survey(held) : ORDINARY;
+    const { buffer, lsn, signalled } = committed;
+    const survey = signalled && lsn > writer.lsn ? this.survey(buffer) : ORDINARY;
     for (const entry of survey.catalogs) await topics.add(routes.setsIn(entry));
     this.begin(committed, survey);
-    await this.publishRest(held.read(), signal);
+    await this.publishRest(buffer.read(), signal);
     if (survey.catalogs.length === 0) return;
     for (const set of writer.sets) if (!routes.sets.includes(set)) await topics.remove(set, routes.version);
     writer.markOwed = true;
   }
 
-  private begin({ held, lsn, time }: Committed, survey: Survey): void {
+  private begin({ buffer, lsn, time }: Committed, survey: Survey): void {
     const { writer, routes } = this;
     // A slot can be behind its checkpoint. Such a transaction is done with, but for the tables that it describes.
     const done = (this.done = lsn <= writer.lsn);
-    this.xid = held.xid;
+    this.xid = buffer.xid;
     this.n = 0;
     this.by = undefined;
-    this.streamed = held.streamed;
+    this.streamed = buffer.streamed;
     this.lsn = lsn;
     this.defining = false;
     this.silent = done || survey.local === true;
     if (this.recopied.size > 0) this.recopied.clear();
     this.changesBefore = this.counts.changes;
     const mayCarry = (set: string): boolean =>
-      survey.announces || held.relations.some((id) => id === 0 || routes.setsOf(id).some(({ name }) => name === set));
+      survey.announces || buffer.relations.some((id) => id === 0 || routes.setsOf(id).some(({ name }) => name === set));
     if (!done)
       writer.begin({
         lsn,
-        xid: held.xid,
+        xid: buffer.xid,
         time: formatTime(time),
         origin: survey.origin ?? this.node,
         catalog: routes.version,
@@ -146,19 +146,19 @@ export class Publisher {
     if (this.counts.changes > this.changesBefore) this.counts.transactions++;
   }
 
-  private survey(held: Held): Survey {
+  private survey(buffer: TransactionBuffer): Survey {
     const survey: Survey = { catalogs: [] };
-    for (const { block, start, end } of held.read()) {
+    for (const { block, start, end } of buffer.read()) {
       for (let frame = start; frame < end; frame = frameEnd(block, frame)) {
         const kind = frameKind(block, frame) === 'data' && contentKind(block, frame);
-        if (kind === 'relation') this.signals.describe(readRelation(block, frame, held.streamed));
+        if (kind === 'relation') this.signals.describe(readRelation(block, frame, buffer.streamed));
         if (kind !== 'insert' && kind !== 'update') continue;
-        const signal = this.signals.read(relationIdOf(block, frame, held.streamed), block, frame, held.streamed);
+        const signal = this.signals.read(relationIdOf(block, frame, buffer.streamed), block, frame, buffer.streamed);
         if (!signal) continue;
-        if (signal.type === 'O') survey.origin = signal.origin ?? survey.origin;
-        else if (signal.type === 'L') survey.local = true;
+        if (signal.type === 'origin') survey.origin = signal.origin ?? survey.origin;
+        else if (signal.type === 'keep-local') survey.local = true;
         else survey.announces = true;
-        if (signal.type === 'Q') survey.ddl = [...new Set([...(survey.ddl ?? []), ...signal.sets!])];
+        if (signal.type === 'ddl') survey.ddl = [...new Set([...(survey.ddl ?? []), ...signal.sets!])];
         if (signal.type === 'catalog' && signal.entry.version > this.routes.version) survey.catalogs.push(signal.entry);
       }
     }
@@ -319,14 +319,14 @@ export class Publisher {
       case 'catalog':
         this.defining = true;
         return this.routes.advance(signal.entry);
-      case 'H':
+      case 'heartbeat':
         this.watermarks = latestWatermarks(this.watermarks, signal.watermarks ?? {});
         this.heartbeat = signal.urgent ? 'urgent' : (this.heartbeat ?? 'seen');
         return;
-      case 'E':
+      case 'ddl-end':
         this.by = undefined;
         return;
-      case 'Q': {
+      case 'ddl': {
         const { sql, role, standalone, settings } = signal;
         const sets = signal.sets!;
         const others = this.writer.sets.filter((set) => !sets.includes(set));
@@ -335,10 +335,10 @@ export class Publisher {
         this.by = n;
         break;
       }
-      case 'M':
+      case 'event':
         this.write(signal.sets!, { n, op: 'event', type: signal.event, payload: signal.payload });
         break;
-      case 'S':
+      case 'sequence':
         this.write(signal.sets ?? [], {
           n,
           op: 'sequence',
@@ -347,12 +347,12 @@ export class Publisher {
           value: signal.value,
         });
         break;
-      case 'A': {
+      case 'copy-request': {
         const sets = signal.sets ?? this.routes.setsOf(signal.id).map(({ name }) => name);
         this.write(sets, { n, op: 'sync', schema: signal.schema, table: signal.table, replace: signal.replace });
         break;
       }
-      case 'T': {
+      case 'truncate-partition': {
         const { schema, table, where } = signal;
         this.write(this.truncating(signal.id), { n, op: 'truncate_partition', schema, table, by, where });
         break;

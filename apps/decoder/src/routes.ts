@@ -129,7 +129,7 @@ export class Routes {
   private async columnsOf({ columns }: Relation, entry: TableEntry): Promise<Column[]> {
     const text =
       'SELECT walbus.type_entry(type, modifier) AS entry FROM unnest($1::oid[], $2::int[]) AS given (type, modifier)';
-    const { rows } = await this.session.repeat<{ entry: Column }>(text, [
+    const { rows } = await this.session.prepared<{ entry: Column }>(text, [
       columns.map(({ type }) => type),
       columns.map(({ modifier }) => modifier),
     ]);
@@ -142,7 +142,7 @@ export class Routes {
 
   private async present(id: number): Promise<Present> {
     const text = `SELECT coalesce(jsonb_object_agg(attnum, attname), '{}') AS names, walbus.key_of($1) AS key FROM walbus.streamed_columns($1)`;
-    return (await this.session.repeat<Present>(text, [id])).rows[0]!;
+    return (await this.session.prepared<Present>(text, [id])).rows[0]!;
   }
 }
 

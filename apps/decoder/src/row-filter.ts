@@ -68,7 +68,7 @@ export class Filter {
       if (!isInsert) ask(OLD_PASSES, (old ?? row)!);
       if (row) ask(NEW_PASSES, row, old);
     }
-    for (const { id } of (await session.repeat<{ id: number }>(this.question, [ids, ...values])).rows) {
+    for (const { id } of (await session.prepared<{ id: number }>(this.question, [ids, ...values])).rows) {
       const frame = frames[id >> 2]!;
       verdicts.set(frame, verdicts.get(frame)! | (id & 3));
     }

@@ -6,17 +6,30 @@ import type { CatalogEntry, TableName, Watermarks } from '@walbus/records';
 type OfTable = TableName & { id: number };
 
 export type Signal = { sets: string[] | null } & (
-  | { type: 'H'; watermarks: Watermarks | null; urgent: boolean }
-  | { type: 'Q'; sql: string; role: string; standalone: boolean; settings: Record<string, string> }
-  | { type: 'E' }
-  | { type: 'L' }
-  | { type: 'M'; event: string; payload: string }
-  | { type: 'O'; origin: string | null }
-  | { type: 'S'; schema: string; name: string; value: string }
-  | ({ type: 'A'; replace: boolean } & OfTable)
-  | ({ type: 'T'; where: string } & OfTable)
+  | { type: 'heartbeat'; watermarks: Watermarks | null; urgent: boolean }
+  | { type: 'ddl'; sql: string; role: string; standalone: boolean; settings: Record<string, string> }
+  | { type: 'ddl-end' }
+  | { type: 'keep-local' }
+  | { type: 'event'; event: string; payload: string }
+  | { type: 'origin'; origin: string | null }
+  | { type: 'sequence'; schema: string; name: string; value: string }
+  | ({ type: 'copy-request'; replace: boolean } & OfTable)
+  | ({ type: 'truncate-partition'; where: string } & OfTable)
   | { type: 'catalog'; entry: CatalogEntry }
 );
+
+/** By the letter that walbus.queue stores. */
+const TYPES: Record<string, Signal['type']> = {
+  H: 'heartbeat',
+  Q: 'ddl',
+  E: 'ddl-end',
+  L: 'keep-local',
+  M: 'event',
+  O: 'origin',
+  S: 'sequence',
+  A: 'copy-request',
+  T: 'truncate-partition',
+};
 
 export class Signals {
   private readonly relations = new Map<number, Relation>();
@@ -39,11 +52,11 @@ export class Signals {
     if (!row) return undefined;
     const text = (name: string): string | null =>
       row.text(relation.columns.findIndex((column) => column.name === name));
-    if (relation.table === 'reader_progress') return { type: 'O', sets: null, origin: text('origin') };
+    if (relation.table === 'reader_progress') return { type: 'origin', sets: null, origin: text('origin') };
     if (relation.table === 'catalog_version')
       return { type: 'catalog', sets: null, entry: JSON.parse(text('entry')!) as CatalogEntry };
     // Set names need no escapes, though PostgreSQL quotes one that reads "null".
     const sets = text('replication_sets')?.match(/[\w-]+/g) ?? null;
-    return { ...(JSON.parse(text('message')!) as object), type: text('message_type'), sets } as Signal;
+    return { ...(JSON.parse(text('message')!) as object), type: TYPES[text('message_type')!], sets } as Signal;
   }
 }

@@ -90,7 +90,7 @@ export async function takeSlot(
     checkSlot(lane.slot, state);
     if (state.slot?.active) {
       if (++waited === 4) log.info(`standing by: another decoder leads lane ${lane.lane}`);
-      if (state.checkpoint && waited >= 4) attempt.well();
+      if (state.checkpoint && waited >= 4) attempt.markHealthy();
       continue;
     }
     // The server ends the session of a holder that has been silent for this long, so that a frozen leader gives way.
@@ -137,7 +137,7 @@ export async function storeCheckpoint(
   { lane, epoch }: Lane,
   { lsn, catalog, topics }: Checkpoint,
 ): Promise<void> {
-  const { rowCount } = await session.repeat(
+  const { rowCount } = await session.prepared(
     `WITH mended AS (DELETE FROM walbus.lane_problem WHERE lane_name = $1 AND $3 > (SELECT lsn FROM walbus.checkpoint WHERE lane_name = $1))
      INSERT INTO walbus.checkpoint AS c
      SELECT lane_name, $3, $4, $5, (pg_control_system()).system_identifier FROM walbus.lane WHERE lane_name = $1 AND epoch = $2 FOR SHARE

@@ -18,7 +18,7 @@ export class Standbys {
   }
 
   async refresh(): Promise<void> {
-    const { rows } = await this.session.repeat<{ lsn: string | null }>('SELECT walbus.standby_lsn() AS lsn', []);
+    const { rows } = await this.session.prepared<{ lsn: string | null }>('SELECT walbus.standby_lsn() AS lsn', []);
     this.lsn = rows[0]!.lsn ? parseLsn(rows[0]!.lsn) : undefined;
   }
 

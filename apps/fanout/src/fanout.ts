@@ -82,7 +82,7 @@ export class Fanout implements Job {
     const bookmark = new GroupBookmark(group, { node, instance, sets }, { consumer: 'fanout', onUnkept });
     group.signal.addEventListener('abort', () => scope.abort());
     try {
-      await group.take(attempt.well, scope.signal);
+      await group.take(attempt.markHealthy, scope.signal);
       this.metrics.leader.set(1);
       if (!this.failing) this.host.health.set('fanout', undefined);
       const [guard, own] = [this.guard(group, scope.signal), { ...attempt, signal: scope.signal }];
@@ -156,7 +156,7 @@ export class Fanout implements Job {
     bookmark: GroupBookmark,
     instance: string,
     position: Bookmark | undefined,
-    { signal, well }: Attempt,
+    { signal, markHealthy }: Attempt,
   ): Promise<void> {
     const { settings, metrics } = this;
     const { kafka, node, set: sets } = settings;
@@ -193,7 +193,7 @@ export class Fanout implements Job {
         bookmark.reach(reached);
         metrics.transactions.inc(wholes.length);
         for (const [set, { offset }] of Object.entries(reached.topics)) metrics.offset.set({ set }, offset);
-        well();
+        markHealthy();
       });
     };
     try {

@@ -64,7 +64,7 @@ export class Session {
   pid: number;
   /** True if a pooler or proxy is in the way, which keeps the session whole. */
   pooled = false;
-  private readonly prepared = new Prepared();
+  private readonly statements = new Prepared();
   private lost: Error | undefined;
   private awaiting = (): boolean => false;
   private latest: Promise<unknown> = Promise.resolve();
@@ -100,8 +100,8 @@ export class Session {
   }
 
   /** Like `run`, for a statement that comes often: it is planned once. */
-  repeat<R extends QueryResultRow>(text: string, values: unknown[]): Promise<QueryResult<R>> {
-    const name = this.prepared.nameOf(text);
+  prepared<R extends QueryResultRow>(text: string, values: unknown[]): Promise<QueryResult<R>> {
+    const name = this.statements.nameOf(text);
     return this.inTurn(() => this.client.query<R>({ name, text, values }));
   }
 
@@ -109,7 +109,7 @@ export class Session {
   pipeline(statements: Statement[]): Promise<number[]> {
     return this.inTurn(
       () =>
-        new Promise((resolve, reject) => this.client.query(new Pipeline(statements, this.prepared, resolve, reject))),
+        new Promise((resolve, reject) => this.client.query(new Pipeline(statements, this.statements, resolve, reject))),
     );
   }
 

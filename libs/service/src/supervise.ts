@@ -12,7 +12,7 @@ export interface Attempt {
   /** Aborted when the attempt ends, so that whatever it opened with this signal is closed. */
   signal: AbortSignal;
   /** Says that the job works. */
-  well: () => void;
+  markHealthy: () => void;
 }
 
 export interface Supervision {
@@ -68,7 +68,7 @@ export async function supervise(
       log.debug(`could not record an outcome: ${explain(cause).message}`);
     }
   };
-  const well = (): void => {
+  const markHealthy = (): void => {
     if (told) log.info('working again');
     [failures, told] = [0, undefined];
     if (!known) void tell();
@@ -77,7 +77,7 @@ export async function supervise(
   while (!signal.aborted) {
     const attempt = childOf(signal);
     try {
-      return await job({ signal: attempt.signal, well });
+      return await job({ signal: attempt.signal, markHealthy });
     } catch (cause) {
       if (signal.aborted) return;
       attempt.abort();

@@ -52,7 +52,7 @@ export async function copyTables(context: Context, attempt: Attempt): Promise<vo
         await copyRound(context, session, state.stage === 'new', { ...attempt, signal: scope.signal });
       } else {
         await finish(context, session, state.stage, scope.signal);
-        attempt.well();
+        attempt.markHealthy();
         await pause(POLL_MS, attempt.signal);
       }
     } finally {
@@ -92,7 +92,7 @@ async function catchUp(context: Context, session: Session, lane: string, signal:
   isolations.set(context, isolation);
   const readTo = async (limit: Lsn): Promise<void> => {
     const scope = childOf(signal);
-    const attempt = { signal: scope.signal, well: () => undefined };
+    const attempt = { signal: scope.signal, markHealthy: () => undefined };
     await Reader.open(context, lane, isolation, attempt, limit)
       .then((reader) => reader.follow(scope.signal))
       .finally(() => scope.abort());

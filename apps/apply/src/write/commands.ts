@@ -3,7 +3,7 @@ import { WalbusError } from '@walbus/errors';
 import { type Session, qualified } from '@walbus/postgres';
 import { type Change, type SequenceValue, type Slice, type TableName, isRowChange } from '@walbus/records';
 import type { Context } from '../context';
-import type { Party } from '../party';
+import type { DdlBarrier } from '../ddl-barrier';
 import { CommandRows } from './command-rows';
 import { runDdl } from './ddl';
 import type { Target } from './target';
@@ -27,28 +27,28 @@ function runsOf(changes: Change[]): Change[][] {
 
 export async function writeSlice(
   context: Context,
-  party: Party,
+  barrier: DdlBarrier,
   lane: string,
   slice: Slice,
   signal: AbortSignal,
 ): Promise<void> {
-  const { target, ran } = party;
-  const settle = (): Promise<void> => party.turn(async () => ran.get(lane)?.settle(context));
+  const { target, ran } = barrier;
+  const settle = (): Promise<void> => barrier.turn(async () => ran.get(lane)?.settle(context));
   for (const run of runsOf(slice.changes)) {
     const first = run[0]!;
     if (first.op === 'ddl' || first.op === 'barrier') {
       await settle();
       ran.delete(lane);
       if (!slice.transaction.ddl || !concerns(first.sets, context.subscription.sets)) continue;
-      await party.gather(
+      await barrier.gather(
         first.op === 'ddl'
-          ? async () => void (party.written = await runDdl(context, target.session, first, signal))
+          ? async () => void (barrier.written = await runDdl(context, target.session, first, signal))
           : undefined,
       );
-      ran.set(lane, new CommandRows(target, party.written));
+      ran.set(lane, new CommandRows(target, barrier.written));
       continue;
     }
-    await party.turn(async () => {
+    await barrier.turn(async () => {
       const changes = (await ran.get(lane)?.sift(run)) ?? run;
       if (changes.length > 0) await writeRun(context, target, { ...slice, changes });
     });
@@ -88,5 +88,5 @@ async function setSequence(
   ) {
     const request = `UPDATE walbus.subscription SET sub_copy_request = coalesce(sub_copy_request, 'sequences') WHERE sub_id = $1`;
     await session.run(request, [subscription.id]);
-  } else await session.repeat('SELECT walbus.apply_sequence($1, $2, $3)', [schema, name, value]);
+  } else await session.prepared('SELECT walbus.apply_sequence($1, $2, $3)', [schema, name, value]);
 }

@@ -44,7 +44,7 @@ export class ConflictLog {
     const remote = change.op === 'delete' ? { ...change.key, ...change.old } : change.row;
     const sequence = slice.first && slice.sequences ? leadingSequence(slice.sequences) : undefined;
     const { origin, time } = slice.transaction;
-    await this.session.repeat(
+    await this.session.prepared(
       `INSERT INTO walbus.conflicts (subscription_name, origin, schema_name, table_name, conflict_type, resolution, local_row, remote_row,
                                      remote_lsn, remote_commit_time, replication_set, sequence_number)
        VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)`,

@@ -119,7 +119,7 @@ function runStandalone(context: Context, { sql, role, settings = {} }: Ddl, sign
       await session.run('SELECT walbus.use_ddl_settings($1)', [settings]);
       if (applicationPath) await session.run(`${APPLICATION_PATH}; SET search_path FROM CURRENT`);
       await session.run(`SET ROLE ${identifier(role)}`);
-      await session.repeat(sql, []);
+      await session.prepared(sql, []);
     } catch (error) {
       if (sqlState(error) !== (drops ? DOES_NOT_EXIST : EXISTS_ALREADY)) throw error;
     } finally {

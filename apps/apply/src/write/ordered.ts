@@ -67,7 +67,7 @@ export class OrderedPath {
     private readonly origin: Origin,
     private readonly conflicts: ConflictLog,
   ) {
-    this.tries = new FirstTries(origin.undisputed);
+    this.tries = new FirstTries(origin.writtenByProvider);
   }
 
   async writeAll(changes: Placed[]): Promise<void> {
@@ -136,7 +136,7 @@ export class OrderedPath {
     const found = await this.tryOrFind(table, change);
     if (found === 'done') return;
     if (!found) return this.conflicts.record(slice, change, 'update_missing', 'skip', null);
-    if (found.undisputed || (await this.resolve(slice, change, 'update_differs', found)))
+    if (found.writtenByProvider || (await this.resolve(slice, change, 'update_differs', found)))
       await this.overwrite(table, found, change.row);
   }
 
@@ -153,7 +153,7 @@ export class OrderedPath {
    */
   private async tryOrFind(table: Table, change: Update | Delete): Promise<Found | 'done' | undefined> {
     const look = (): Promise<Found | undefined> => this.find(table, identity(table, change));
-    const statement = table.triggers ? undefined : firstTry(table, change, this.origin.undisputed);
+    const statement = table.triggers ? undefined : firstTry(table, change, this.origin.writtenByProvider);
     if (!statement) return (await look()) ?? look();
     return (await this.run(table, statement)) ? 'done' : look();
   }
@@ -203,10 +203,10 @@ export class OrderedPath {
 
   private async find(table: Table, where: Condition): Promise<Found | undefined> {
     const parameters = new Parameters();
-    const { undisputed, authorship } = this.origin;
-    const text = `SELECT t.tableoid, t.ctid, ${table.asRecord('t')}::text AS row, ${undisputed} AS undisputed, ${authorship}
+    const { writtenByProvider, authorship } = this.origin;
+    const text = `SELECT t.tableoid, t.ctid, ${table.asRecord('t')}::text AS row, ${writtenByProvider} AS "writtenByProvider", ${authorship}
                   FROM ${table.only} AS t WHERE ${where(parameters)} LIMIT 1 FOR UPDATE`;
-    const { rows } = await this.session.repeat<{ found: Found | null }>(
+    const { rows } = await this.session.prepared<{ found: Found | null }>(
       firstRowAs(table.writer(), text),
       parameters.values,
     );
@@ -217,6 +217,6 @@ export class OrderedPath {
   private async run(table: Table, build: Condition, inserted?: string[]): Promise<boolean> {
     const parameters = new Parameters();
     const text = table.guarded(build(parameters), inserted);
-    return (await this.session.repeat(text, parameters.values)).rowCount !== 0;
+    return (await this.session.prepared(text, parameters.values)).rowCount !== 0;
   }
 }

@@ -47,7 +47,7 @@ export class Origin {
   }
 
   /** SQL for a row `t`: it was last written by this provider, or by no one we can tell. */
-  get undisputed(): string {
+  get writtenByProvider(): string {
     return this.tracked === undefined
       ? 'true'
       : `coalesce((pg_xact_commit_timestamp_origin(t.xmin)).roident = ${this.tracked}::oid, true)`;

@@ -16,7 +16,7 @@ export interface Found {
   tableoid: string;
   ctid: string;
   row: string;
-  undisputed: boolean;
+  writtenByProvider: boolean;
   time: string | null;
   origin: string | null;
 }
@@ -85,7 +85,7 @@ export function assignment(table: Table, row: Row, where: Condition): Condition 
 }
 
 /** The statement that touches one row if nothing is in the way, and none otherwise. A change without a key has none. */
-export function firstTry(table: Table, change: RowChange, undisputed: string): Condition | undefined {
+export function firstTry(table: Table, change: RowChange, writtenByProvider: string): Condition | undefined {
   if (change.op !== 'insert' && Object.keys(change.key).length === 0) return undefined;
   if (change.op === 'delete')
     return (parameters) => `DELETE FROM ${table.only} AS t WHERE ${identity(table, change)(parameters)}`;
@@ -93,9 +93,11 @@ export function firstTry(table: Table, change: RowChange, undisputed: string): C
   if (change.op === 'update') {
     const fixed = table.writable(Object.keys(row)).filter((column) => column.fixed);
     return assignment(table, row, (parameters) =>
-      [identity(table, change)(parameters), undisputed, ...fixed.map((column) => parameters.match([column], row))].join(
-        ' AND ',
-      ),
+      [
+        identity(table, change)(parameters),
+        writtenByProvider,
+        ...fixed.map((column) => parameters.match([column], row)),
+      ].join(' AND '),
     );
   }
   return insertion(table, row, clashes(table, row));
@@ -116,7 +118,7 @@ export function insertion(table: Table, row: Row, unless: Condition[] = []): Con
 export class FirstTries {
   private readonly plans = new WeakMap<Table, Map<string, Plan>>();
 
-  constructor(private readonly undisputed: string) {}
+  constructor(private readonly writtenByProvider: string) {}
 
   of(table: Table, change: RowChange): Statement | undefined {
     const { key = {}, row = {} } = change as Partial<Update>;
@@ -127,7 +129,7 @@ export class FirstTries {
     let plan = plans.get(id);
     if (!plan) {
       const parameters = new Parameters();
-      const plain = firstTry(table, change, this.undisputed)?.(parameters);
+      const plain = firstTry(table, change, this.writtenByProvider)?.(parameters);
       if (!plain) return undefined;
       const text = table.guarded(plain, change.op === 'insert' ? Object.keys(row) : undefined);
       if (plans.size === MAX_PLANS) plans.clear();

@@ -47,11 +47,11 @@ export type SetStatement = (session: Session) => Promise<boolean>;
 const counted =
   (expected: number, text: string, values: Buffer[]): SetStatement =>
   async (session) =>
-    (await session.repeat(text, values)).rowCount === expected;
+    (await session.prepared(text, values)).rowCount === expected;
 const impossible: SetStatement = () => Promise.resolve(false);
 
-/** `undisputed` holds for a row `t` that no one else has written. */
-export function* statementsFor(table: Table, net: NetChanges, undisputed: string): Generator<SetStatement> {
+/** `writtenByProvider` holds for a row `t` that no one else has written. */
+export function* statementsFor(table: Table, net: NetChanges, writtenByProvider: string): Generator<SetStatement> {
   const key = net.key.map((name) => table.column(name));
   const byKey = (rows: RawChange[], expected: number, statement: (from: string) => string): SetStatement => {
     const { from, values, value } = given(key, rows, 'key');
@@ -68,7 +68,7 @@ export function* statementsFor(table: Table, net: NetChanges, undisputed: string
     const { from, values, value } = given(columns, rows, 'row');
     const compared = columns.filter((column) => column.fixed || key.includes(column));
     const assigned = columns.filter((column) => !compared.includes(column));
-    const where = [...compared.map((column) => matches(column, value(column))), undisputed].join(' AND ');
+    const where = [...compared.map((column) => matches(column, value(column))), writtenByProvider].join(' AND ');
     const assignments = assigned.map((column) => `${identifier(column.name)} = ${value(column)}`).join(', ');
     yield assignments
       ? counted(

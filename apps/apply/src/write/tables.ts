@@ -183,7 +183,7 @@ export class Tables {
   /** Brings these tables up to date. One that is missing is noticed by `get`. */
   async refresh(sources: TableName[]): Promise<void> {
     const locals = sources.map((source) => this.localName(source));
-    const { rows } = await this.session.repeat<{ version: string | null }>(VERSIONS, [
+    const { rows } = await this.session.prepared<{ version: string | null }>(VERSIONS, [
       JSON.stringify(locals.map(qualified)),
       this.locking,
     ]);
@@ -191,7 +191,7 @@ export class Tables {
       const { version } = rows[i]!;
       if (version === null) this.cache.delete(key);
       else if (version !== this.cache.get(key)?.version) {
-        const described = await this.session.repeat<Description>(DESCRIPTION, [qualified(locals[i]!)]);
+        const described = await this.session.prepared<Description>(DESCRIPTION, [qualified(locals[i]!)]);
         const column = this.mappings.get(key)?.originColumn;
         const stamp = column ? { column, site: this.subscription.provider } : undefined;
         this.cache.set(key, new Table(locals[i]!, version, described.rows[0]!, stamp));

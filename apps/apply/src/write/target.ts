@@ -166,7 +166,7 @@ export class Target {
     const { session, tables, scanner } = this;
     const done = new Set<string>();
     if ([...byTable.values()].some(([first]) => tables.find(first!.shape)?.triggers ?? true)) return done;
-    const { undisputed } = this.origin;
+    const { writtenByProvider } = this.origin;
     function* statements(): Generator<SetStatement> {
       yield () => session.run('SAVEPOINT set_based').then(() => true);
       for (const [key, changes] of byTable) {
@@ -174,7 +174,7 @@ export class Target {
         const rows = table.stamp ? scanner.rowsOf(changes.map((change) => table.stamped(change.parse())))! : changes;
         const net = collapse(rows, scanner);
         if (!net) continue;
-        yield* statementsFor(table, net, undisputed);
+        yield* statementsFor(table, net, writtenByProvider);
         done.add(key);
       }
     }

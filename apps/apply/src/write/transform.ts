@@ -5,7 +5,7 @@ import type { RowChange } from '@walbus/records';
 export async function transform(session: Session, name: string, site: string, change?: RowChange): Promise<void> {
   const old = change && change.op !== 'insert' ? { ...change.key, ...change.old } : null;
   const row = change && change.op !== 'delete' ? change.row : null;
-  await session.repeat(`SELECT FROM ${name}($1::text, $2::jsonb, $3::jsonb, $4::text)`, [
+  await session.prepared(`SELECT FROM ${name}($1::text, $2::jsonb, $3::jsonb, $4::text)`, [
     change?.op ?? 'truncate',
     old && JSON.stringify(old),
     row && JSON.stringify(row),

@@ -55,11 +55,11 @@ export async function truncatePartition({ session, tables }: Target, name: Table
   const table = tables.get(name);
   const statement = `DELETE FROM ${table.only} WHERE ${table.scope} AND (${bounds})`;
   if (table.writer() !== undefined)
-    await withApplicationPath(session, true, () => session.repeat(table.guarded(statement), []));
-  else if (!table.runsCode) await session.repeat(statement, []);
+    await withApplicationPath(session, true, () => session.prepared(table.guarded(statement), []));
+  else if (!table.runsCode) await session.prepared(statement, []);
   else {
     // The bounds are read under our own path. Triggers, which run later, get the application's.
-    await session.repeat(`${statement} AND (${APPLICATION_PATH})`, []);
+    await session.prepared(`${statement} AND (${APPLICATION_PATH})`, []);
     await session.run(OWN_PATH);
   }
 }

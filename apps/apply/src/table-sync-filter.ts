@@ -12,7 +12,7 @@ interface TableState extends TableName {
   flowing: boolean;
 }
 
-export class Gate {
+export class TableSyncFilter {
   private constructor(
     private readonly reader: ReaderKind,
     /** For each table that is being copied, where it passes from the main reader to the other. */
@@ -20,7 +20,12 @@ export class Gate {
     private readonly replicating: Set<string>,
   ) {}
 
-  static async load(session: Session, subscription: number, lane: string, reader: ReaderKind): Promise<Gate> {
+  static async load(
+    session: Session,
+    subscription: number,
+    lane: string,
+    reader: ReaderKind,
+  ): Promise<TableSyncFilter> {
     const text =
       'SELECT nspname AS schema, relname AS table, status, lane_name AS lane, lsn, flowing FROM walbus.table_sync WHERE sub_id = $1';
     let rows = await session.rows<TableState>(text, [subscription]);
@@ -32,7 +37,7 @@ export class Gate {
     const gated = rows.filter((row) => (reader === 'main' ? !flows(row) : row.status === 'u' && row.lane === lane));
     const from = ({ lsn, flowing }: TableState): Lsn =>
       lsn && (flowing || reader === 'catchup') ? parseLsn(lsn) : NO_LSN;
-    return new Gate(
+    return new TableSyncFilter(
       reader,
       new Map(gated.map((row) => [tableKey(row), from(row)])),
       new Set(rows.filter(flows).map(tableKey)),

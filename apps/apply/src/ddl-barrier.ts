@@ -8,7 +8,7 @@ import type { Target } from './write/target';
 type Work = () => Promise<void>;
 
 /** The readers that apply one transaction together: mostly just one. */
-export class Party {
+export class DdlBarrier {
   /** The tables that the latest command wrote by itself. */
   written: Written = new Map();
   /** The members whose latest command was one that ran here. */
@@ -36,7 +36,7 @@ export class Party {
   }
 
   /** When a member leaves before the end. Resolves once the session is idle. */
-  async dissolve(): Promise<void> {
+  async abort(): Promise<void> {
     this.failure ??= new WalbusError('another lane failed in a transaction with DDL', "See that lane's error.", true);
     if (this.gathered.length > 0) this.release();
     await this.chain.catch(() => undefined);
@@ -53,7 +53,7 @@ export class Rendezvous {
   private readonly reached = new Map<string, Lsn>();
   private readonly waiting = new Map<
     string,
-    { lsn: Lsn; lanes: string[]; target: Target; resolve: (party: Party) => void }
+    { lsn: Lsn; lanes: string[]; target: Target; resolve: (barrier: DdlBarrier) => void }
   >();
 
   /** The lane has no transaction left up to here. */
@@ -62,15 +62,15 @@ export class Rendezvous {
     for (const { lsn: awaited, lanes, target } of this.waiting.values()) {
       const members = lanes.filter((each) => this.waiting.get(each)?.lsn === awaited);
       if (!lanes.every((each) => members.includes(each) || (this.reached.get(each) ?? NO_LSN) >= awaited)) continue;
-      const party = new Party(target, members.length);
+      const barrier = new DdlBarrier(target, members.length);
       for (const member of members) {
-        this.waiting.get(member)!.resolve(party);
+        this.waiting.get(member)!.resolve(barrier);
         this.waiting.delete(member);
       }
     }
   }
 
-  meet(lane: string, lanes: string[], lsn: Lsn, target: Target, signal: AbortSignal): Promise<Party> {
+  meet(lane: string, lanes: string[], lsn: Lsn, target: Target, signal: AbortSignal): Promise<DdlBarrier> {
     return new Promise((resolve, reject) => {
       signal.throwIfAborted();
       const leave = (): void => {
@@ -78,9 +78,9 @@ export class Rendezvous {
         reject(signal.reason as Error);
       };
       signal.addEventListener('abort', leave);
-      const arrive = (party: Party): void => {
+      const arrive = (barrier: DdlBarrier): void => {
         signal.removeEventListener('abort', leave);
-        resolve(party);
+        resolve(barrier);
       };
       this.waiting.set(lane, { lsn, lanes, target, resolve: arrive });
       this.passed(lane, justBefore(lsn));

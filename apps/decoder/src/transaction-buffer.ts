@@ -15,7 +15,7 @@ export interface Segment {
   end: number;
 }
 
-export class Held {
+export class TransactionBuffer {
   /** The tables that it writes. */
   readonly relations: number[] = [];
   private segments: Segment[] = [];

@@ -6,7 +6,7 @@ import type { ReaderKind } from './progress';
 
 const POLL_MS = 10;
 
-export class Hold {
+export class VerifyPause {
   private lsn: Lsn | undefined;
 
   private constructor(
@@ -15,8 +15,8 @@ export class Hold {
   ) {}
 
   /** After the progress: whoever sets a hold also changes its revision. */
-  static async load(session: Session, id: number, lane: string, kind: ReaderKind): Promise<Hold> {
-    const hold = new Hold(session, [id, lane]);
+  static async load(session: Session, id: number, lane: string, kind: ReaderKind): Promise<VerifyPause> {
+    const hold = new VerifyPause(session, [id, lane]);
     if (kind === 'main') await hold.read();
     return hold;
   }
@@ -40,7 +40,7 @@ export class Hold {
   }
 
   private async read(): Promise<void> {
-    const { rows } = await this.session.repeat<{ lsn: string | null }>(
+    const { rows } = await this.session.prepared<{ lsn: string | null }>(
       'SELECT walbus.held_at($1, $2) AS lsn',
       this.reader,
     );

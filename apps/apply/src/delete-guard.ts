@@ -12,7 +12,7 @@ function held(sequences: Sequence[], reason: string): TransactionError {
   return new TransactionError(sequences, new WalbusError(`it is held, because it ${reason}`, hint));
 }
 
-export class Brake {
+export class DeleteGuard {
   private deletes = 0;
   private other: string | undefined;
 
@@ -24,8 +24,13 @@ export class Brake {
   ) {}
 
   /** Throws while a transaction is held, so that a large one is not read again and again. */
-  static async load(session: Session, subscription: Subscription, lane: string, kind: ReaderKind): Promise<Brake> {
-    const reader: Brake['reader'] = [subscription.id, lane, kind];
+  static async load(
+    session: Session,
+    subscription: Subscription,
+    lane: string,
+    kind: ReaderKind,
+  ): Promise<DeleteGuard> {
+    const reader: DeleteGuard['reader'] = [subscription.id, lane, kind];
     const [row] = await session.rows<{
       lsn: string;
       released: boolean;
@@ -42,7 +47,7 @@ export class Brake {
         Object.entries(row.sequences).map(([set, offset]) => ({ set, offset })),
         row.reason,
       );
-    return new Brake(session, subscription, reader, row?.released ? row.lsn : undefined);
+    return new DeleteGuard(session, subscription, reader, row?.released ? row.lsn : undefined);
   }
 
   /** Give it each slice in order. A first slice may be given again. */
