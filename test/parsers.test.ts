@@ -88,7 +88,7 @@ test('Kafka batches, also where the checksum fits the damage', () => {
 describe('records', () => {
   const vectors = JSON.parse(readFileSync('docs/reading-vectors.json', 'utf8'));
   function read({ position, messages }, which, damage) {
-    const merger = new Merger('n', position);
+    const merger = new Merger((set) => `walbus.n.set.${set}`, position);
     for (const [i, [set, offset, record]] of messages.entries()) {
       const value = typeof record === 'string' ? record : JSON.stringify(record);
       const reader = merger.readers.find((each) => each.set === set);

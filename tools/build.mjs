@@ -91,6 +91,6 @@ function declare(file) {
   return ts
     .transpileDeclaration(readFileSync(file, 'utf8'), {})
     .outputText.replace('@walbus/client', 'walbus/client')
-    .replace("import { LaneTransport } from './lane-transport';", '')
-    .replace(' extends LaneTransport', '');
+    .replace("import { OrderedServer } from './ordered-server';", '')
+    .replace(' extends OrderedServer', '');
 }

@@ -1,5 +1,5 @@
 // The decoder and fanout together, and Debezium's connector, each draining the same backlog into keyed topics.
-import { Bus } from '@walbus/bus';
+import { Bus, plainCluster } from '@walbus/bus';
 import { until } from '@walbus/stack';
 import { debeziumSource } from '../support/debezium';
 import { BACKLOGS, TABLES, bank, settle } from './backlogs';
@@ -9,7 +9,7 @@ export async function fanout(kafka, { names = Object.keys(BACKLOGS), size, runs 
   const server = await startServer();
   const provider = await bank(server, 'provider', kafka.address);
   await provider.sql(`SELECT walbus.replication_set_add_all_tables('default', '{public}')`);
-  const bus = new Bus([kafka.address]);
+  const bus = new Bus(plainCluster(kafka.address));
   const count = async (prefix, tables) => {
     const known = await bus.topics();
     const topics = tables.map((table) => `${prefix}.public.${table}`).filter((topic) => known.includes(topic));

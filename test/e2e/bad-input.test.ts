@@ -1,4 +1,4 @@
-import { Bus } from '@walbus/bus';
+import { Bus, plainCluster } from '@walbus/bus';
 import { Kafka, freePort, until } from '@walbus/stack';
 import { Relay, relayedKafka } from '../support/relay';
 import { walbus } from '../support/site';
@@ -67,7 +67,7 @@ test('services go on to the next broker when a proxy drops each connection to th
 
 test('a reader of topics leaves a connection that has fallen silent', async () => {
   const { brokers, relays } = await relayedKafka(1);
-  const bus = new Bus([`127.0.0.1:${relays[0].port}`]);
+  const bus = new Bus(plainCluster(`127.0.0.1:${relays[0].port}`));
   try {
     await bus.createTopics([{ topic: 'some', replicationFactor: 1, config: {} }]);
     await until('the topic', async () => (await bus.topics()).includes('some'));

@@ -1,6 +1,6 @@
 // A cluster that others use too, and that is set up unlike the throwaway one: quotas, ACLs, IPv6, a broker that is down.
 import { createServer } from 'node:net';
-import { Bus } from '@walbus/bus';
+import { Bus, plainCluster } from '@walbus/bus';
 import { consume } from '@walbus/client';
 import { Kafka, freePort, until } from '@walbus/stack';
 import { walbus } from '../support/site';
@@ -63,7 +63,7 @@ async function linked(brokers = kafka.address) {
 }
 
 async function withBus(work) {
-  const bus = new Bus([kafka.address]);
+  const bus = new Bus(plainCluster(kafka.address));
   return work(bus).finally(bus.close);
 }
 

@@ -1,7 +1,7 @@
 // No consumer goes on past records that it never saw, unless it is told to: not when Kafka has forgotten its group either.
 import { writeFileSync } from 'node:fs';
 import { join } from 'node:path';
-import { Bus } from '@walbus/bus';
+import { Bus, plainCluster } from '@walbus/bus';
 import { consume } from '@walbus/client';
 import { scratchFolder, until } from '@walbus/stack';
 import { Observer, assess } from '@walbus/status';
@@ -159,12 +159,12 @@ test('an archiver does not continue from a time that the topics have lost, and t
   const { output } = await walbus(['tail', '--kafka', site.kafka, '--node', site.name, '--from', time, '--no-follow']);
   expect(output).toMatch(/does not reach back to[^]*id=2/);
 
-  const bus = new Bus([site.kafka]);
+  const bus = new Bus(plainCluster(site.kafka));
   for (const [name, offset] of Object.entries({ behind: 0, beyond: 1e9 }))
     await until('the commit', () => bus.commitOffsets(`${site.name}-${name}`, { [topic]: offset }).then(() => true));
   bus.close();
   const stop = new AbortController();
-  const observer = new Observer([site.kafka], stop.signal);
+  const observer = new Observer(plainCluster(site.kafka), stop.signal);
   await observer.look().finally(() => stop.abort());
   const { consumers } = assess([observer.seen], { degradedAfter: 5000, downAfter: 30_000 }, Date.now());
   expect(consumers.filter(({ node }) => node === site.name).map((each) => each.retentionLeftSeconds)).toEqual([0, 0]);

@@ -3,7 +3,7 @@ import { readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { isDeepStrictEqual } from 'node:util';
 import { gunzipSync } from 'node:zlib';
-import { Bus } from '@walbus/bus';
+import { Bus, plainCluster } from '@walbus/bus';
 import { parseLsn } from '@walbus/records';
 import { pathOf } from '@walbus/diffs';
 import { until } from '@walbus/stack';
@@ -33,7 +33,7 @@ class Replay {
 }
 
 async function* messagesOf({ kafka }, topic) {
-  const bus = new Bus([kafka]);
+  const bus = new Bus(plainCluster(kafka));
   for await (const messages of bus.scan(topic, 0, (await bus.range(topic)).end)) yield* messages;
   bus.close();
 }

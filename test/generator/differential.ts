@@ -5,9 +5,6 @@ import { Partitions } from './partitions';
 import { Schema, drawing } from './schema';
 import { Workload } from './workload';
 
-/** A copy that meets DDL, or one that merges under synchronous commit, can still wait for the stream that waits for it. */
-const COPIES_MEET_ANYTHING = false;
-
 /** Each must make a round fail, with this message. */
 export const SABOTAGES = {
   'a silent difference': {
@@ -86,15 +83,13 @@ export class Round {
           `SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = current_database() AND application_name <> 'test' AND backend_type <> 'autovacuum worker'`,
         ),
       );
-    const mergeable =
-      /^(keyed|indexed|partitioned|inherited|child)$/.test(table.kind) && (COPIES_MEET_ANYTHING || !this.synchronous);
+    const mergeable = /^(keyed|indexed|partitioned|inherited|child)$/.test(table.kind);
     const upkeep = async () => {
-      if (this.follows) await this.beforeDdl();
       this.history.push(await this.partitions.change(write));
     };
     return {
       write,
-      'write and alter': () => this.beforeDdl().then(() => workload.run(20)),
+      'write and alter': () => workload.run(20),
       upkeep,
       'more upkeep': upkeep,
       [`resynchronize ${table.kind} at ${name}`]: resynchronize(true),
@@ -143,10 +138,6 @@ export class Round {
     await late.startApply();
     await late.sql(`SELECT walbus.create_subscription('late', $1, synchronize_structure := true)`, [this.provider.url]);
     this.late = late;
-  }
-
-  private async beforeDdl() {
-    if (!COPIES_MEET_ANYTHING) await this.arrived();
   }
 
   /** By walbus's own word. The error of a session that was cut passes, so a wait that fails is tried again. */

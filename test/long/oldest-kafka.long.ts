@@ -1,7 +1,7 @@
 // The oldest broker that the docs promise, with the ZooKeeper and the Java of its day.
 import { writeFileSync } from 'node:fs';
 import { join } from 'node:path';
-import { Bus } from '@walbus/bus';
+import { Bus, plainCluster } from '@walbus/bus';
 import { Child, Service, condaPrograms, freePort, jarsOf, scratchFolder, until } from '@walbus/stack';
 import { startArchiver } from '../support/archives';
 import { BIN } from '../support/site';
@@ -38,7 +38,7 @@ async function startBroker() {
     ),
   );
   await programs.at(-1).started(() => {
-    const bus = new Bus([address]);
+    const bus = new Bus(plainCluster(address));
     return bus.topics().finally(() => bus.close());
   });
   return address;

@@ -1,11 +1,11 @@
 import { randomUUID } from 'node:crypto';
-import { Bus } from '@walbus/bus';
+import { Bus, plainCluster } from '@walbus/bus';
 import { until } from '@walbus/stack';
 import { CompressionCodecs, CompressionTypes, Kafka, logLevel } from 'kafkajs';
 import { decompressFrame } from 'lz4-napi';
 
 export async function recordsOf(site, suffix) {
-  const [bus, topic, records] = [new Bus([site.kafka]), `walbus.${site.name}.${suffix}`, []];
+  const [bus, topic, records] = [new Bus(plainCluster(site.kafka)), `walbus.${site.name}.${suffix}`, []];
   const { oldest, end } = await bus.range(topic);
   for await (const messages of bus.scan(topic, oldest, end))
     records.push(...messages.map(({ value }) => JSON.parse(value)));

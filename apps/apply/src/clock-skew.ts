@@ -1,4 +1,5 @@
 import type { Session } from '@walbus/postgres';
+import { storeClockSkew } from '@walbus/subscriber';
 
 /** A server's clock minus ours, in ms, from the quickest of a few round trips. */
 async function offsetOf(session: Session): Promise<number> {
@@ -14,9 +15,5 @@ async function offsetOf(session: Session): Promise<number> {
 
 export async function measureSkew(id: number, provider: Session, subscriber: Session): Promise<void> {
   const ms = Math.round((await offsetOf(provider)) - (await offsetOf(subscriber)));
-  await subscriber.run(
-    `UPDATE walbus.subscription SET sub_clock_skew = $2 * interval '1 ms'
-     WHERE sub_id IN (SELECT sub_id FROM walbus.subscription WHERE sub_id = $1 FOR NO KEY UPDATE SKIP LOCKED)`,
-    [id, ms],
-  );
+  await storeClockSkew(subscriber, id, ms);
 }

@@ -1,64 +1,41 @@
 // Tells providers, through their status topics, how far each subscription has come.
-import { once } from 'node:events';
-import { Bus, type Reported, sendReport } from '@walbus/bus';
+import { Bus, sendReport } from '@walbus/bus';
 import type { Session } from '@walbus/postgres';
 import { type Attempt, pause } from '@walbus/service';
-import { type Context, type Shared, brokersOf } from './context';
-import type { Subscription } from './subscription';
+import {
+  type Durability,
+  type Link,
+  type Subscriber,
+  type Subscription,
+  forgetDropped,
+  hasSuccessor,
+  readDropped,
+  reportDetails,
+  reportOf,
+} from '@walbus/subscriber';
 
 const REPEAT_MS = 2000;
 
-export function reportOf(
-  { node, name, sets, enabled, lanes, error, delayMs }: Subscription,
-  synchronous: boolean,
-): Reported {
-  const positions = Object.entries(lanes).map(([lane, { epoch, lsn }]) => [lane, { epoch, lsn }] as const);
-  const state = enabled ? 'running' : 'disabled';
-  return {
-    node,
-    subscription: name,
-    state,
-    sets,
-    synchronous,
-    lanes: Object.fromEntries(positions),
-    error: enabled ? error : null,
-    delaySeconds: delayMs / 1000,
-  };
-}
-
-/** What only the monitor needs. */
-const DETAILS = `
-  SELECT (SELECT coalesce(jsonb_object_agg(key, value->'offset'), '{}') FROM walbus.reader_progress, jsonb_each(position->'topics')
-          WHERE sub_id = $1 AND reader = 'main') AS offsets,
-         (SELECT count(*)::int FROM walbus.table_sync WHERE sub_id = $1 AND status <> 'r') AS "tablesCopying",
-         (SELECT extract(epoch FROM sub_clock_skew)::float8 FROM walbus.subscription WHERE sub_id = $1) AS skew,
-         (SELECT coalesce(jsonb_agg(sites), '[]') FROM (
-            SELECT source AS site, extract(epoch FROM max(latencies[1])) AS "latencySeconds", extract(epoch FROM min(clock_skew)) AS "clockSkewSeconds",
-                   CASE WHEN every(complete_as_of IS NOT NULL) THEN walbus.iso(min(complete_as_of)) END AS "completeAsOf"
-            FROM walbus.source_paths WHERE subscription_name = $2 GROUP BY 1) sites) AS sources`;
-
 export async function keepReporting(
-  context: Context,
+  { cluster, metrics }: Link,
+  durability: Durability,
   session: Session,
+  readings: AsyncIterable<Subscription>,
   { signal, markHealthy }: Attempt,
 ): Promise<void> {
-  const bus = new Bus(context.brokers, signal);
-  for (let sent = '', sentAt = 0; !signal.aborted; await once(context.events, 'refreshed', { signal })) {
-    const { id, name, provider, lanes } = context.subscription;
-    const report = reportOf(context.subscription, context.synchronous);
+  const bus = new Bus(cluster!, signal);
+  let [sent, sentAt] = ['', 0];
+  for await (const subscription of readings) {
+    const { name, provider, lanes } = subscription;
+    const report = reportOf(subscription, durability.synchronous);
     if (JSON.stringify(report) === sent && Date.now() < sentAt + REPEAT_MS) continue;
-    const { skew, ...details } = (
-      await session.prepared<Partial<Reported> & { skew: number | null }>(DETAILS, [id, name])
-    ).rows[0]!;
+    const { skew, ...details } = await reportDetails(session, subscription);
     const lags = Object.values(lanes).flatMap(({ lag }) => lag ?? []);
-    const counted = (await context.shared.metrics.conflicts.get()).values.filter(
-      ({ labels }) => labels.subscription === name,
-    );
-    const conflicts = counted.reduce((sum, { value }) => sum + value, 0);
+    const counted = (await metrics.conflicts.get()).values.filter(({ labels }) => labels.subscription === name);
     await sendReport(bus, provider, {
       ...report,
       ...details,
-      conflicts,
+      conflicts: counted.reduce((sum, { value }) => sum + value, 0),
       lagSeconds: lags.length > 0 ? Math.max(0, Math.max(...lags) + (skew ?? 0)) : null,
     });
     [sent, sentAt] = [JSON.stringify(report), Date.now()];
@@ -66,41 +43,25 @@ export async function keepReporting(
   }
 }
 
-/** Or wait_slot_confirm_lsn would wait for a dropped subscription for ever. */
+/** Without this report, wait_slot_confirm_lsn would wait for a dropped subscription for ever. */
 export async function reportDropped(
-  { settings }: Shared,
+  { clusters }: Subscriber,
   session: Session,
   { signal, markHealthy }: Attempt,
 ): Promise<void> {
   for (; !signal.aborted; await pause(1000, signal)) {
-    const { rows } = await session.prepared<{
-      id: number;
-      node: string;
-      subscription: string;
-      provider: string;
-      brokers: string | null;
-    }>(
-      `SELECT id, node_name AS node, sub_name AS subscription, provider_node AS provider, kafka_brokers AS brokers
-       FROM walbus.farewell ORDER BY random()`,
-      [],
-    );
-    // Lets the last report of the subscription itself go first.
-    if (rows.length > 0) await pause(500, signal);
-    for (const { id, provider, brokers, ...who } of rows) {
-      const bus = new Bus(brokersOf(brokers, settings), signal);
-      const successor = 'SELECT FROM walbus.progress WHERE subscription_name = $1 AND source = $2';
-      if (bus.brokers.length > 0 && (await session.run(successor, [who.subscription, provider])).rowCount === 0) {
-        await sendReport(bus, provider, {
-          ...who,
-          state: 'dropped',
-          sets: [],
-          synchronous: false,
-          lanes: {},
-          error: null,
-        });
+    const all = await readDropped(session);
+    // This lets the last report of the subscription itself go first.
+    if (all.length > 0) await pause(500, signal);
+    for (const dropped of all) {
+      const { node, subscription, provider, brokers } = dropped;
+      const cluster = clusters.of(brokers);
+      if (cluster && !(await hasSuccessor(session, dropped))) {
+        const bus = new Bus(cluster, signal);
+        const nothing = { sets: [], synchronous: false, lanes: {}, error: null };
+        await sendReport(bus, provider, { node, subscription, state: 'dropped', ...nothing }).finally(bus.close);
       }
-      bus.close();
-      await session.run('DELETE FROM walbus.farewell WHERE id = $1', [id]);
+      await forgetDropped(session, dropped);
     }
     markHealthy();
   }

@@ -5,10 +5,9 @@ import { SAFE_PATH } from '@walbus/catalog';
 import { explain } from '@walbus/errors';
 import { frameEnd, frameKind, readReport } from '@walbus/pgoutput';
 import { ReplicationStream, type Session, connect, literal, lost } from '@walbus/postgres';
-import { NO_LSN, minLsn } from '@walbus/records';
 import { type Attempt, childOf, pause, together } from '@walbus/service';
+import { type Durability, type Link, flushEarlierCommits } from '@walbus/subscriber';
 import { measureSkew } from './clock-skew';
-import type { Context } from './context';
 
 const POLL_MS = 1000;
 const SKEW_EVERY_POLLS = 30;
@@ -22,43 +21,48 @@ export function namesStandby(setting: string, name: string): boolean {
   return names.some((each) => each.toLowerCase() === name.toLowerCase());
 }
 
-export async function confirmCommits(context: Context, subscriber: Session, attempt: Attempt): Promise<void> {
+export async function confirmCommits(
+  link: Link,
+  durability: Durability,
+  subscriber: Session,
+  attempt: Attempt,
+): Promise<void> {
   const { signal } = attempt;
-  const session = await reachProvider(context, signal);
+  const session = await reachProvider(link, signal);
   let polls = 0;
   const until = async (wanted: boolean, stop: AbortSignal): Promise<void> => {
     for (; !stop.aborted; await pause(POLL_MS, stop)) {
       if (
-        namesStandby((await session.value<string>('SHOW synchronous_standby_names'))!, context.subscription.name) ===
+        namesStandby((await session.value<string>('SHOW synchronous_standby_names'))!, link.subscription.name) ===
         wanted
       )
         return;
-      if (polls++ % SKEW_EVERY_POLLS === 0) await measureSkew(context.subscription.id, session, subscriber);
+      if (polls++ % SKEW_EVERY_POLLS === 0) await measureSkew(link.subscription.id, session, subscriber);
       attempt.markHealthy();
     }
   };
   while (!signal.aborted) {
     await until(true, signal);
-    await together(signal, [(stop) => until(false, stop), (stop) => stream(context, stop)]);
+    await together(signal, [(stop) => until(false, stop), (stop) => stream(link, durability, stop)]);
   }
 }
 
 /** A subscriber needs its provider only for copies and for this, so its absence is no fault. */
-async function reachProvider(context: Context, signal: AbortSignal): Promise<Session> {
+async function reachProvider(link: Link, signal: AbortSignal): Promise<Session> {
   for (; ; await pause(POLL_MS, signal)) {
     signal.throwIfAborted();
     const scope = childOf(signal);
     try {
-      return (await context.toProvider(scope.signal)).session;
+      return (await link.toProvider(scope.signal)).session;
     } catch (error) {
       scope.abort();
-      context.log.debug(`cannot ask about synchronous commit: ${explain(error).message}`);
+      link.log.debug(`cannot ask about synchronous commit: ${explain(error).message}`);
     }
   }
 }
 
-async function stream(context: Context, signal: AbortSignal): Promise<void> {
-  const { dsn, name, lanes } = context.subscription;
+async function stream(link: Link, durability: Durability, signal: AbortSignal): Promise<void> {
+  const { dsn, name, lanes } = link.subscription;
   const session = await connect(dsn, { name, replication: true, settings: SAFE_PATH, signal });
   // Creating a slot would wait for the commits that wait for us. Copying one does not.
   const slot = `walbus_standby_${randomBytes(6).toString('hex')}`;
@@ -69,22 +73,14 @@ async function stream(context: Context, signal: AbortSignal): Promise<void> {
     publication_names: 'walbus_nothing',
   });
 
-  context.synchronous = true;
+  durability.synchronous = true;
   try {
     // From here on each commit is flushed. This one flushes all before it.
-    const subscriber = await context.toSubscriber(signal);
-    await subscriber.run('UPDATE walbus.subscription SET sub_stage = sub_stage WHERE sub_id = $1', [
-      context.subscription.id,
-    ]);
+    const subscriber = await link.toSubscriber(signal);
+    await flushEarlierCommits(subscriber, link.subscription.id);
     subscriber.close();
-    context.log.info("the provider's commits now wait for this subscription");
-    context.onDurable = () =>
-      replication.confirm(
-        Object.keys(lanes)
-          .map((lane) => context.durable.get(lane) ?? NO_LSN)
-          .reduce(minLsn),
-      );
-    context.onDurable();
+    link.log.info("the provider's commits now wait for this subscription");
+    durability.watch(Object.keys(lanes), (lsn) => replication.confirm(lsn));
     for (;;) {
       const block = (await replication.read(POLL_MS)) ?? Buffer.alloc(0);
       for (let frame = 0; frame < block.length; frame = frameEnd(block, frame)) {
@@ -93,7 +89,6 @@ async function stream(context: Context, signal: AbortSignal): Promise<void> {
       }
     }
   } finally {
-    context.synchronous = false;
-    context.onDurable = undefined;
+    durability.stop();
   }
 }

@@ -1,3 +1,4 @@
+import type { Cluster } from '@walbus/bus';
 import { join } from 'node:path';
 import { Inject, Injectable } from '@nestjs/common';
 import { Folder, type Format } from '@walbus/diffs';
@@ -6,7 +7,7 @@ import { Folder, type Format } from '@walbus/diffs';
 export abstract class ArchiverSettings {
   abstract dir: string;
   abstract upstream?: string;
-  abstract kafka: string[];
+  abstract kafka: Cluster;
   abstract node: string;
   abstract set: string[];
   /** In seconds. */
@@ -17,6 +18,8 @@ export abstract class ArchiverSettings {
   abstract format: Format;
   abstract database?: string;
 }
+
+export const OPENING = 'the archive is being opened';
 
 export interface Tier {
   name: string;

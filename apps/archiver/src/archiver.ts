@@ -1,59 +1,37 @@
+// Keeps the archive's merged tiers, prunes it, and for a mirror fetches its diffs.
 import { Inject, Injectable } from '@nestjs/common';
-import { LaneTransport } from '@walbus/nest';
 import { type Folder, Source, pathOf } from '@walbus/diffs';
-import { type WalbusError, describe } from '@walbus/errors';
-import { type Attempt, Host, type Job, metricsOf, supervise } from '@walbus/service';
-import { Counter, Gauge } from 'prom-client';
-import { Archive, ArchiverSettings, type Tier } from './archive';
-import { record } from './recorder';
+import { type Attempt, Host, Worker } from '@walbus/service';
+import { Archive, ArchiverSettings, OPENING, type Tier } from './archive';
+import { ArchiverMetrics } from './metrics';
 import { mergeTier } from './tiers';
 
 @Injectable()
-export class Archiver implements Job {
+export class Archiver extends Worker {
   constructor(
-    @Inject(Host) private readonly host: Host,
+    @Inject(Host) host: Host,
     @Inject(ArchiverSettings) private readonly settings: ArchiverSettings,
     @Inject(Archive) private readonly archive: Archive,
-    @Inject(LaneTransport) private readonly transport: LaneTransport,
-  ) {}
+    @Inject(ArchiverMetrics) private readonly metrics: ArchiverMetrics,
+  ) {
+    super(host);
+  }
 
-  async run(signal: AbortSignal): Promise<void> {
-    const { host, settings, transport } = this;
+  protected async run(signal: AbortSignal): Promise<void> {
+    const { host, metrics } = this;
     const { tiers } = this.archive;
-    const define = metricsOf('archiver', host.registry);
-    const errors = new Counter(define('errors_total', 'Failed attempts, other than passing ones.', 'part'));
-    const ignored = new Counter(
-      define('ignored_records_total', 'Records passed over by the rules for reading.', 'topic', 'reason'),
-    );
-    const transactions = new Counter(define('transactions_total', 'Transactions written to diffs.'));
-    for (const [name, help, field] of [
-      ['sequence_number', 'Of the newest diff.', 'sequence'],
-      ['state_timestamp_seconds', 'The time of the newest diff.', 'time'],
-    ] as const) {
-      const gauge: Gauge<'tier'> = new Gauge({
-        ...define(name, help, 'tier'),
-        collect: () =>
-          tiers.forEach(
-            ({ name: tier, folder }) => folder.latest && gauge.set({ tier: tier || 'base' }, folder.latest[field]),
-          ),
-      });
-    }
-
-    const keep = (part: string, job: (attempt: Attempt) => Promise<void>): Promise<void> => {
-      const onOutcome = (error?: WalbusError): void => {
-        host.health.set(part, error && describe(error));
-        if (error) errors.inc({ part });
-      };
-      return supervise({ log: host.log.child({ part }), signal, onOutcome }, job);
-    };
-    const { folder } = tiers[0];
-    const { upstream } = settings;
-    const recording = { settings, folder, transport, ignored, transactions, log: host.log };
-    host.health.set('diffs', 'the archive is being opened');
+    const { upstream, keep } = this.settings;
     await Promise.all([
-      keep('diffs', (attempt) => (upstream ? mirror(upstream, folder, attempt) : record(recording, attempt))),
-      ...tiers.slice(1).map((tier, i) => keep(tier.name, (attempt) => mergeTier(tiers[i]!.folder, tier, attempt))),
-      settings.keep && keep('pruning', (attempt) => this.prune(tiers, attempt)),
+      upstream &&
+        host.supervise(metrics.counted('diffs', OPENING), signal, (attempt) =>
+          mirror(upstream, tiers[0].folder, attempt),
+        ),
+      ...tiers
+        .slice(1)
+        .map((tier, i) =>
+          host.supervise(metrics.counted(tier.name), signal, (attempt) => mergeTier(tiers[i]!.folder, tier, attempt)),
+        ),
+      keep && host.supervise(metrics.counted('pruning'), signal, (attempt) => this.prune(tiers, attempt)),
     ]);
   }
 

@@ -1,5 +1,5 @@
 // Looks for whatever would stop replication, and changes nothing.
-import { Bus, type TopicOptions, planTopics, topicFaults } from '@walbus/bus';
+import { type Cluster, Bus, type TopicOptions, planTopics, topicFaults } from '@walbus/bus';
 import { SAFE_PATH, localNode } from '@walbus/catalog';
 import { explain, sqlState } from '@walbus/errors';
 import { type Session, identifier, withSession } from '@walbus/postgres';
@@ -14,7 +14,7 @@ interface Finding {
 
 interface Options extends TopicOptions {
   database: string;
-  kafka?: string[];
+  kafka?: Cluster;
   as?: 'provider' | 'subscriber';
   json?: boolean;
 }
@@ -99,7 +99,7 @@ async function examine(session: Session, options: Options, findings: Finding[]):
   await bus.topics([]);
   if (!local || !provides) return;
   const sets = (await session.value<string[]>('SELECT ARRAY(SELECT set_name::text FROM walbus.replication_set)'))!;
-  const plans = Object.values(planTopics(local.node, sets, options)).flat();
+  const plans = Object.values(planTopics(bus.names, local.node, sets, options)).flat();
   const existing = await bus.topics(plans.map(({ topic }) => topic));
   for (const { topic } of plans.filter((plan) => !existing.includes(plan.topic))) {
     findings.push({

@@ -1,7 +1,7 @@
 // Flags that several commands share, and what must be settled from them before any command runs.
 import { describe, explain } from '@walbus/errors';
 import { fromFile, readConnectionString } from '@walbus/postgres';
-import { DEFAULT_RECORD_BYTES, setTopicPrefix } from '@walbus/records';
+import { DEFAULT_RECORD_BYTES, TopicNames } from '@walbus/records';
 import { type Command, Option } from 'commander';
 import * as read from './values';
 
@@ -97,11 +97,12 @@ export async function settle(command: Command): Promise<void> {
     }
   }
   if (topicPrefix === undefined) return;
-  setTopicPrefix(topicPrefix);
   const several = command.options.some(({ parseArg }) => parseArg === read.clusters);
-  const clusters = (several ? (brokers ?? []) : brokers ? [brokers] : []) as string[][];
-  const named = (await import('@walbus/bus')).configureSecurity(kafkaConfig, clusters);
-  if (!brokers && named.length > 0) command.setOptionValue('kafka', several ? named : named[0]);
+  const given = (several ? (brokers ?? []) : brokers ? [brokers] : []) as string[][];
+  const { Clusters } = await import('@walbus/bus');
+  const clusters = new Clusters(kafkaConfig, given, new TopicNames(topicPrefix));
+  command.setOptionValue('clusters', clusters);
+  if (clusters.given.length > 0) command.setOptionValue('kafka', several ? clusters.given : clusters.given[0]);
 }
 
 /** A hook that wants one of these options. */

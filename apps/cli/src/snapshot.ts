@@ -20,14 +20,23 @@ export async function snapshot({ database, set: sets, out, json }: Options): Pro
   const { node, instance, lane, position, transaction, lsn } = dump;
   let [rows, tables] = [0, 0];
   async function* lines(): Text {
-    const slice: Slice = { kind: 'slice', transaction, lsn, changes: [], first: true, sequences: undefined };
+    const slice: Slice = {
+      kind: 'slice',
+      form: 'objects',
+      transaction,
+      lsn,
+      changes: [],
+      first: true,
+      last: false,
+      sets: [],
+    };
     for await (const changes of dump.changes()) {
       if (changes[0]?.op === 'truncate') tables++;
       if (changes[0]?.op === 'insert') rows += changes.length;
       yield formatLine({ ...slice, changes });
       slice.first = false;
     }
-    yield formatLine({ ...slice, sequences: [] });
+    yield formatLine({ ...slice, last: true, sequences: [] });
   }
 
   await mkdir(out, { recursive: true });

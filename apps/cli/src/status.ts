@@ -1,3 +1,4 @@
+import type { Cluster } from '@walbus/bus';
 import { SAFE_PATH, localNode } from '@walbus/catalog';
 import { type Session, withSession } from '@walbus/postgres';
 import { Observer, type Thresholds, assess } from '@walbus/status';
@@ -73,7 +74,7 @@ const megabytes = (bytes: number | null): string | null => (bytes === null ? nul
 export function status({
   database,
   ...options
-}: { database?: string; kafka: string[][]; json?: boolean } & Thresholds): Promise<void> {
+}: { database?: string; kafka: Cluster[]; json?: boolean } & Thresholds): Promise<void> {
   return database ? nodeStatus(database, options.json) : kafkaStatus(options);
 }
 
@@ -81,8 +82,8 @@ async function kafkaStatus({
   kafka,
   json,
   ...thresholds
-}: { kafka: string[][]; json?: boolean } & Thresholds): Promise<void> {
-  const observers = kafka.map((brokers) => new Observer(brokers));
+}: { kafka: Cluster[]; json?: boolean } & Thresholds): Promise<void> {
+  const observers = kafka.map((cluster) => new Observer(cluster));
   await Promise.all(observers.map((observer) => observer.look()));
   const found = assess(
     observers.map(({ seen }) => seen),

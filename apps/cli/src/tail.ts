@@ -1,19 +1,10 @@
 import { once } from 'node:events';
-import { Bus, Feed, type Start, gapSince, isAny, lastRecord, startingPosition } from '@walbus/bus';
-import {
-  type Change,
-  Progress,
-  type Row,
-  type Slice,
-  formatLine,
-  formatLsn,
-  setTopic,
-  tableLabel,
-} from '@walbus/records';
+import { type Cluster, Bus, Feed, type Start, gapSince, isAny, lastRecord, startingPosition } from '@walbus/bus';
+import { type Change, Progress, type Row, type Slice, formatLine, formatLsn, tableLabel } from '@walbus/records';
 import { printable } from './columns';
 
 interface Options {
-  kafka: string[];
+  kafka: Cluster;
   node: string;
   set: string[];
   from: Start;
@@ -50,7 +41,10 @@ function changeText(change: Change): string {
   }
 }
 
-function forPeople({ transaction: { time, origin, xid }, lsn, changes, first, sequences }: Slice): string {
+function forPeople(slice: Slice): string {
+  const { transaction, lsn, changes, first } = slice;
+  const { time, origin, xid } = transaction;
+  const sequences = slice.last ? slice.sequences : undefined;
   const numbers = sequences?.map(({ set, offset }) => `${set} #${offset}`).join(', ');
   const lines = changes.map((change) => `  ${change.op.padEnd(6)} ${printable(changeText(change))}`);
   if (first) lines.unshift(`${numbers ?? 'in parts'}  ${time}  origin ${origin}  xid ${xid}  lsn ${formatLsn(lsn)}`);
@@ -65,11 +59,11 @@ export async function tail({ kafka, node, set: sets, from, limit = Infinity, fol
   const gap = from.at === 'time' && (await gapSince(bus, node, sets, from.time));
   if (gap) console.error(`walbus: ${gap.message}. Showing what it still has.`);
   // Not the topics' ends: what others have written there, such as the marker of a Kafka transaction, moves no position.
-  const lasts = await Promise.all(sets.map((set) => lastRecord(bus, setTopic(node, set), isAny)));
+  const lasts = await Promise.all(sets.map((set) => lastRecord(bus, bus.names.set(node, set), isAny)));
   const progress = new Progress(position);
   const atEnd = (): boolean => sets.every((set, i) => progress.position.topics[set]!.offset > (lasts[i]?.seq ?? -1));
 
-  const feed = new Feed({ brokers: kafka, node, position, signal });
+  const feed = new Feed({ cluster: kafka, node, position, signal });
   let early = from.at === 'time';
   while (limit > 0 && (follow || !atEnd())) {
     let text = '';
@@ -79,7 +73,7 @@ export async function tail({ kafka, node, set: sets, from, limit = Infinity, fol
         text += json ? '{"kind":"abort"}\n' : '  cut short here: it comes again, whole\n';
       if (step.kind !== 'slice' || (early &&= from.at === 'time' && step.transaction.time < from.time)) continue;
       text += json ? formatLine(step) : forPeople(step);
-      if (step.sequences && --limit === 0) break;
+      if (step.last && --limit === 0) break;
     }
     if (!process.stdout.write(text)) await once(process.stdout, 'drain');
   }

@@ -1,14 +1,22 @@
 // What to ask of whoever runs Kafka.
-import { Bus, type TopicOptions, type TopicPlan, ensureTopics, planTopics } from '@walbus/bus';
+import {
+  type Cluster,
+  type Clusters,
+  Bus,
+  type TopicOptions,
+  type TopicPlan,
+  ensureTopics,
+  planTopics,
+} from '@walbus/bus';
 import { SAFE_PATH, localNode } from '@walbus/catalog';
 import { withSession } from '@walbus/postgres';
-import { statusTopic, topicPrefix } from '@walbus/records';
 
 interface Options extends TopicOptions {
   node?: string;
   set: string[];
   database?: string;
-  kafka?: string[];
+  kafka?: Cluster;
+  clusters: Clusters;
   print?: boolean;
   strimzi?: string;
   json?: boolean;
@@ -22,8 +30,8 @@ interface Acl {
   operations: string[];
 }
 
-function aclsFor(node: string, createTopics: boolean): Acl[] {
-  const prefix = topicPrefix();
+function aclsFor({ names }: Clusters, node: string, createTopics: boolean): Acl[] {
+  const prefix = names.prefix;
   const acl = (service: string, type: Acl['type'], name: string, ...operations: string[]): Acl => ({
     service,
     type,
@@ -42,12 +50,12 @@ function aclsFor(node: string, createTopics: boolean): Acl[] {
       ...(createTopics ? ['Create'] : []),
     ),
     acl('apply', 'topic', `${prefix}.${node}.set.`, 'Read'),
-    acl('apply', 'topic', statusTopic(node), 'Write'),
+    acl('apply', 'topic', names.status(node), 'Write'),
     acl('apply', 'group', `${prefix}.apply.`, 'Read'),
     acl('archiver', 'topic', `${prefix}.${node}.set.`, 'Read'),
     acl('archiver', 'group', `${prefix}.archiver.${node}.`, 'Read'),
     acl('fanout', 'topic', `${prefix}.${node}.`, 'Read'),
-    acl('fanout', 'topic', statusTopic(node), 'Write'),
+    acl('fanout', 'topic', names.status(node), 'Write'),
     acl('fanout', 'topic', `${node}.`, 'Write', ...(createTopics ? ['Create'] : [])),
     acl('fanout', 'group', `${prefix}.fanout.${node}.`, 'Read'),
     acl('monitor', 'topic', `${prefix}.${node}.`, 'Read', 'DescribeConfigs'),
@@ -106,8 +114,8 @@ export async function topics(options: Options): Promise<void> {
           'SELECT ARRAY(SELECT set_name::text FROM walbus.replication_set ORDER BY 1)',
         ))!,
       }));
-  const plans = Object.values(planTopics(node, sets, options)).flat();
-  const acls = aclsFor(node, createTopics);
+  const plans = Object.values(planTopics(options.clusters.names, node, sets, options)).flat();
+  const acls = aclsFor(options.clusters, node, createTopics);
   if (strimzi) console.log(JSON.stringify(asStrimzi(strimzi, plans, acls), null, 2));
   else if (json) console.log(JSON.stringify({ topics: plans, acls }));
   else if (print || !kafka) console.log(asCommands(plans, acls).join('\n'));

@@ -1,6 +1,6 @@
+import type { Clusters } from '@walbus/bus';
 import { pipeline } from 'node:stream/promises';
-import { apply } from './services';
 
-export async function undo(options: { database: string; subscription?: string; kafka?: string[] }): Promise<void> {
-  await pipeline((await apply()).undoHeld(options), process.stdout, { end: false });
+export async function undo(options: { database: string; subscription?: string; clusters: Clusters }): Promise<void> {
+  await pipeline((await import('@walbus/subscriber')).undoHeld(options), process.stdout, { end: false });
 }

@@ -1,10 +1,12 @@
+import type { Clusters } from '@walbus/bus';
 import { WalbusError } from '@walbus/errors';
 import { type TableName, tableLabel } from '@walbus/records';
+import type { Verdict } from '@walbus/subscriber';
 import { printable } from './columns';
-import { type Verdict, apply } from './services';
 
 interface Options {
   database: string;
+  clusters: Clusters;
   subscription?: string;
   table?: string[];
   repair?: boolean;
@@ -46,7 +48,7 @@ export async function verify({ table: names, repair = false, json, ...options }:
   const onProgress = (table: string, share: number): void => {
     if (!json) console.error(`${printable(table)}: ${Math.floor(share * 100)}%`);
   };
-  await (await apply()).verifySubscriptions({ ...options, repair, wants, onVerdict, onProgress });
+  await (await import('@walbus/subscriber')).verifySubscriptions({ ...options, repair, wants, onVerdict, onProgress });
   if (unmet.size > 0)
     throw new WalbusError(
       `no subscribed table is named ${[...unmet].join(', ')}`,

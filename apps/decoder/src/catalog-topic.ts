@@ -3,14 +3,7 @@ import { Appender, Bus, ensureTopics, planTopics } from '@walbus/bus';
 import { type LocalNode, SAFE_PATH } from '@walbus/catalog';
 import { WalbusError } from '@walbus/errors';
 import { connect } from '@walbus/postgres';
-import {
-  type CatalogEntry,
-  FORMAT_VERSION,
-  type Offset,
-  catalogTopic,
-  otherDatabase,
-  readRecord,
-} from '@walbus/records';
+import { type CatalogEntry, FORMAT_VERSION, type Offset, otherDatabase, readRecord } from '@walbus/records';
 import { type Attempt, pause } from '@walbus/service';
 import type { Context } from './context';
 
@@ -37,10 +30,10 @@ export async function publishCatalog(
   { node, instance }: LocalNode,
   { signal, markHealthy }: Attempt,
 ): Promise<void> {
-  const topic = catalogTopic(node);
+  const topic = settings.kafka.names.catalog(node);
   const bus = new Bus(settings.kafka, signal);
   const session = await connect(settings.database, { name: 'walbus decoder', settings: SAFE_PATH, signal });
-  await ensureTopics(bus, [planTopics(node, [], settings).catalog], settings);
+  await ensureTopics(bus, [planTopics(bus.names, node, [], settings).catalog], settings);
 
   let published = 0;
   let read = 0 as Offset;

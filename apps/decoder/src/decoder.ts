@@ -3,7 +3,7 @@ import { Inject, Injectable } from '@nestjs/common';
 import { SAFE_PATH, localNode } from '@walbus/catalog';
 import { WalbusError, describe } from '@walbus/errors';
 import { type Session, connect, withSession } from '@walbus/postgres';
-import { type Attempt, Host, type Job, Jobs, type Work, pause, supervise } from '@walbus/service';
+import { type Attempt, Host, Jobs, type Work, Worker, pause } from '@walbus/service';
 import { publishCatalog } from './catalog-topic';
 import { doChores } from './chores';
 import type { Context, Lane } from './context';
@@ -15,14 +15,15 @@ import { DecoderSettings } from './settings';
 const POLL_MS = 500;
 
 @Injectable()
-export class Decoder implements Job {
+export class Decoder extends Worker {
   private readonly metrics: Metrics;
   private readonly context: Context;
 
   constructor(
-    @Inject(Host) private readonly host: Host,
+    @Inject(Host) host: Host,
     @Inject(DecoderSettings) private readonly settings: DecoderSettings,
   ) {
+    super(host);
     this.metrics = createMetrics(host.registry);
     this.context = {
       settings,
@@ -34,7 +35,7 @@ export class Decoder implements Job {
     };
   }
 
-  async run(signal: AbortSignal): Promise<void> {
+  protected async run(signal: AbortSignal): Promise<void> {
     // They outlast a lost connection of the watcher: each has its own, and retries by itself.
     const jobs = new Jobs(signal);
     await this.keep('provider', signal, async (attempt) => {
@@ -73,21 +74,17 @@ export class Decoder implements Job {
     return jobs;
   }
 
-  private async keep(
+  private keep(
     part: string,
     signal: AbortSignal,
     job: (attempt: Attempt) => Promise<void>,
     record?: (error: WalbusError | undefined) => Promise<void>,
   ): Promise<void> {
-    const { health, log } = this.host;
     const onOutcome = async (error: WalbusError | undefined): Promise<void> => {
-      health.set(part, error && describe(error));
       if (error) this.metrics.errors.inc({ part });
       await record?.(error);
     };
-    health.set(part, `${part} is starting`);
-    await supervise({ log: log.child({ part }), signal, onOutcome }, job);
-    health.set(part, undefined);
+    return this.host.supervise({ part, starting: `${part} is starting`, onOutcome }, signal, job);
   }
 
   private async record({ lane }: Lane, error: WalbusError | undefined, signal: AbortSignal): Promise<void> {

@@ -1,10 +1,7 @@
 import { type ServiceOptions, serve } from '@walbus/service';
-import { Decoder } from './decoder';
-import { DecoderSettings } from './settings';
+import { DecoderModule } from './decoder.module';
+import type { DecoderSettings } from './settings';
 
 export function runDecoder(options: DecoderSettings & ServiceOptions): Promise<void> {
-  return serve(
-    { name: 'decoder', job: Decoder, providers: [{ provide: DecoderSettings, useValue: options }] },
-    options,
-  );
+  return serve({ name: 'decoder', module: DecoderModule.with(options) }, options);
 }

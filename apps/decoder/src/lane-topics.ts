@@ -12,7 +12,6 @@ import {
   maxLsn,
   parseLsn,
   restoredProvider,
-  setTopic,
 } from '@walbus/records';
 import type { Context, Lane } from './context';
 
@@ -35,7 +34,7 @@ export class LaneTopics {
     const { settings } = this.context;
     const bus = new Bus(settings.kafka, this.signal);
     // One that the checkpoint knows is created too: it is then found to end too early, which says more than "unknown topic".
-    await ensureTopics(bus, planTopics(this.lane.node, fresh, settings).sets, settings).finally(bus.close);
+    await ensureTopics(bus, planTopics(bus.names, this.lane.node, fresh, settings).sets, settings).finally(bus.close);
     await Promise.all(fresh.map((set) => this.takeOver(set, Object.hasOwn(known, set) ? known[set] : undefined)));
     await this.flush();
   }
@@ -59,7 +58,7 @@ export class LaneTopics {
   }
 
   private async takeOver(set: string, known: Checkpoint['topics'][string] | undefined): Promise<void> {
-    const topic = setTopic(this.lane.node, set);
+    const topic = this.context.settings.kafka.names.set(this.lane.node, set);
     const bus = new Bus(this.context.settings.kafka, this.signal);
     const { oldest, end } = await bus.range(topic);
     if (known && end <= known.offset) {

@@ -3,7 +3,7 @@
 import { Bus, type DecoderReport, readReport, sendDecoderReport, ensureTopics, planTopics } from '@walbus/bus';
 import { type LocalNode, SAFE_PATH } from '@walbus/catalog';
 import { connect } from '@walbus/postgres';
-import { FIRST_OFFSET, statusTopic } from '@walbus/records';
+import { FIRST_OFFSET } from '@walbus/records';
 import { type Attempt, pause } from '@walbus/service';
 import type { Context } from './context';
 
@@ -32,14 +32,14 @@ export async function mirrorReports(
   { signal, markHealthy }: Attempt,
 ): Promise<void> {
   const { settings, synchronousLanes } = context;
-  const topic = statusTopic(node);
+  const topic = settings.kafka.names.status(node);
   const bus = new Bus(settings.kafka, signal);
   const session = await connect(settings.database, {
     name: 'walbus decoder',
     settings: { ...SAFE_PATH, synchronous_commit: 'off' },
     signal,
   });
-  await ensureTopics(bus, [planTopics(node, [], settings).status], settings);
+  await ensureTopics(bus, [planTopics(bus.names, node, [], settings).status], settings);
 
   for (let from = FIRST_OFFSET, reportedAt = 0; !signal.aborted;) {
     if (Date.now() > reportedAt + REPORT_MS) {

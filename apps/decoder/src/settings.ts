@@ -1,7 +1,9 @@
+import type { Cluster } from '@walbus/bus';
+
 /** A class only so that it can be injected. */
 export abstract class DecoderSettings {
   abstract database: string;
-  abstract kafka: string[];
+  abstract kafka: Cluster;
   abstract recordBytes: number;
   abstract replicationFactor?: number;
   abstract retention?: number;

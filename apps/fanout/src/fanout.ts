@@ -1,20 +1,21 @@
 // Republishes sets as one keyed topic for each table. The group's position moves only past what Kafka has
 // acknowledged, so a restart repeats some records, in their order, and loses none.
 import { Inject, Injectable } from '@nestjs/common';
-import { Bus, Group, type Guard, latestMarks, sourceOf, startingPosition } from '@walbus/bus';
+import { Bus, Group, type Guard, latestMarks, startingPosition } from '@walbus/bus';
 import { dumpSets } from '@walbus/catalog';
-import { type Bookmark, type Delivery, GroupBookmark, type Whole, definer, deliveries } from '@walbus/client';
+import { type Bookmark, type Delivery, GroupBookmark, definer, deliveries } from '@walbus/client';
 import { WalbusError, crashPoint, describe } from '@walbus/errors';
-import { LaneTransport } from '@walbus/nest';
-import { type Change, GapError, otherDatabase, parseLsn, setTopic, topicPrefix } from '@walbus/records';
-import { type Attempt, Host, type Job, childOf, metricsOf, pause, supervise } from '@walbus/service';
+import type { StepSource } from '@walbus/nest';
+import { GapError, otherDatabase, parseLsn } from '@walbus/records';
+import { type Attempt, Host, type Part, childOf, metricsOf, pause } from '@walbus/service';
 import { Counter, Gauge } from 'prom-client';
 import { setsInDoubt, writtenTopic } from './earlier-run';
 import { Envelopes } from './envelopes';
 import { Outlet } from './outlet';
+import { Republisher } from './republisher';
 import { FanoutSettings } from './settings';
 
-const FEW_CHANGES = 100;
+type Deliveries = AsyncGenerator<Delivery[], void>;
 
 /** Without a position it has no LSN of its own to be known by. */
 class GapBeforeStart extends GapError {
@@ -39,7 +40,13 @@ function createMetrics({ registry }: Host) {
 }
 
 @Injectable()
-export class Fanout implements Job {
+export class Fanout implements StepSource<Delivery> {
+  readonly part: Part = {
+    part: 'fanout',
+    starting: 'joining its consumer group',
+    onOutcome: (error) => this.note(error),
+  };
+  private republisher!: Republisher;
   private readonly metrics: ReturnType<typeof createMetrics>;
   private readonly told = new Set<string>();
   private failing = false;
@@ -47,28 +54,21 @@ export class Fanout implements Job {
   constructor(
     @Inject(Host) private readonly host: Host,
     @Inject(FanoutSettings) private readonly settings: FanoutSettings,
-    @Inject(LaneTransport) private readonly transport: LaneTransport,
   ) {
     this.metrics = createMetrics(host);
   }
 
-  async run(signal: AbortSignal): Promise<void> {
-    const { health, log } = this.host;
-    const onOutcome = (error?: WalbusError): void => {
-      this.failing = !!error;
-      health.set('fanout', error && describe(error));
-      if (error) this.metrics.errors.inc();
-    };
-    health.set('fanout', 'joining its consumer group');
-    await supervise({ log, signal, onOutcome }, (attempt) => this.lead(attempt));
+  take(deliveries: Delivery[]): Promise<void> {
+    return this.republisher.take(deliveries);
   }
 
-  private async lead(attempt: Attempt): Promise<void> {
+  /** Gives nothing while another member of the group works. */
+  async *open(attempt: Attempt): Deliveries {
     const {
       kafka,
       node,
       set: sets,
-      group: id = `${topicPrefix()}.fanout.${node}.${sets.toSorted().join('.')}`,
+      group: id = `${this.settings.kafka.names.prefix}.fanout.${node}.${sets.toSorted().join('.')}`,
     } = this.settings;
     const scope = childOf(attempt.signal);
     const bus = new Bus(kafka, scope.signal);
@@ -76,7 +76,7 @@ export class Fanout implements Job {
     const group = new Group(
       kafka,
       id,
-      sets.map((set) => setTopic(node, set)),
+      sets.map((set) => this.settings.kafka.names.set(node, set)),
     );
     const onUnkept = (error: WalbusError): void => this.warn(describe(error));
     const bookmark = new GroupBookmark(group, { node, instance, sets }, { consumer: 'fanout', onUnkept });
@@ -87,7 +87,7 @@ export class Fanout implements Job {
       if (!this.failing) this.host.health.set('fanout', undefined);
       const [guard, own] = [this.guard(group, scope.signal), { ...attempt, signal: scope.signal }];
       const from = (position: Bookmark | undefined) => this.republish(bus, guard, bookmark, instance, position, own);
-      await this.resume(bus, bookmark, from);
+      yield* this.resume(bus, bookmark, from);
     } catch (error) {
       throw group.signal.aborted ? group.signal.reason : error;
     } finally {
@@ -98,16 +98,16 @@ export class Fanout implements Job {
   }
 
   /** Stops at a gap, unless --accept-gap names it. A later gap has another LSN, so a flag that is left on hides none. */
-  private async resume(
+  private async *resume(
     bus: Bus,
     bookmark: GroupBookmark,
-    republish: (position: Bookmark | undefined) => Promise<void>,
-  ): Promise<void> {
+    republish: (position: Bookmark | undefined) => Deliveries,
+  ): Deliveries {
     const { acceptGap } = this.settings;
     try {
       const position = await bookmark.read(bus);
       if (!position) await this.checkNew(bus, bookmark);
-      await republish(position);
+      yield* republish(position);
     } catch (error) {
       if (!(error instanceof GapError)) throw error;
       const lsn = error instanceof GapBeforeStart ? error.lsn : (bookmark.lsn ?? '0/0');
@@ -118,7 +118,7 @@ export class Fanout implements Job {
         );
       }
       this.warn(`${error.message}. Going on past it, as --accept-gap says.`);
-      await republish(undefined);
+      yield* republish(undefined);
     }
   }
 
@@ -126,11 +126,16 @@ export class Fanout implements Job {
   private async checkNew(bus: Bus, bookmark: GroupBookmark): Promise<void> {
     const { node, set: sets, group, snapshot = false } = this.settings;
     const oldest = await startingPosition(bus, node, sets, { at: 'start' });
-    const doubted = setsInDoubt({ oldest, others: await bookmark.others(), named: group !== undefined, snapshot });
+    const doubted = setsInDoubt({
+      oldest,
+      others: await bookmark.others(bus.names),
+      named: group !== undefined,
+      snapshot,
+    });
     const written = doubted[0] && (await writtenTopic(bus, node, doubted));
     if (!written) return;
     const cause = `it has lost its beginning, and the group has no position, though topic ${written} has been written before`;
-    throw new GapBeforeStart(setTopic(node, doubted[0]!), cause, oldest.lsn);
+    throw new GapBeforeStart(this.settings.kafka.names.set(node, doubted[0]!), cause, oldest.lsn);
   }
 
   /** A refused batch waits where it is: starting over would send all before it again and again. */
@@ -150,54 +155,31 @@ export class Fanout implements Job {
     };
   }
 
-  private async republish(
+  private async *republish(
     bus: Bus,
     guard: Guard,
     bookmark: GroupBookmark,
     instance: string,
     position: Bookmark | undefined,
     { signal, markHealthy }: Attempt,
-  ): Promise<void> {
+  ): Deliveries {
     const { settings, metrics } = this;
     const { kafka, node, set: sets } = settings;
     const outlet = new Outlet(bus, settings, guard);
     const envelopes = new Envelopes(settings, outlet.emit, (reason, what) => this.omit(reason, what));
-    const write = async (wholes: Whole[]): Promise<void> => {
-      for (const whole of wholes) {
-        envelopes.begin(whole, Date.now());
-        const pieces = whole.changes();
-        // Most are small and at hand, and a wait for each would cost as much as its records.
-        if (Array.isArray(pieces) && pieces.length === 1 && pieces[0]!.length <= FEW_CHANGES)
-          for (const change of pieces[0]!) envelopes.add(change);
-        else for await (const piece of pieces) await writeLarge(piece);
-        envelopes.end();
-        if (outlet.full) await outlet.flush();
-      }
-    };
-    const writeLarge = async (changes: Change[]): Promise<void> => {
-      for (const change of changes) {
-        envelopes.add(change);
-        if (outlet.full) await outlet.flush();
-      }
-    };
-
+    this.republisher = new Republisher(envelopes, outlet, (acknowledged, transactions) => {
+      const reached = acknowledged.at(-1)!.position;
+      crashPoint('fanout.acknowledged');
+      bookmark.reach(reached);
+      metrics.transactions.inc(transactions);
+      for (const [set, { offset }] of Object.entries(reached.topics)) metrics.offset.set({ set }, offset);
+      markHealthy();
+    });
     if (position ? position.bootstrapping : settings.snapshot)
-      position = await this.bootstrap(bookmark, position, instance, write, signal);
+      position = await this.bootstrap(bookmark, position, instance, signal);
     if (!position) await bookmark.begin((position = await startingPosition(bus, node, sets, { at: 'start' })));
-    const take = async (run: Delivery[]): Promise<void> => {
-      const wholes = run.flatMap(({ whole }) => whole ?? []);
-      await write(wholes);
-      const reached = run.at(-1)!.position;
-      await outlet.flush(() => {
-        crashPoint('fanout.acknowledged');
-        bookmark.reach(reached);
-        metrics.transactions.inc(wholes.length);
-        for (const [set, { offset }] of Object.entries(reached.topics)) metrics.offset.set({ set }, offset);
-        markHealthy();
-      });
-    };
     try {
-      await this.transport.follow(sourceOf(deliveries({ brokers: kafka, node, signal }, position)), { take });
+      yield* deliveries({ cluster: kafka, node, signal }, position);
     } catch (error) {
       // The position must be the last before the gap, and nothing from before it may land later.
       if (error instanceof GapError) await outlet.drain();
@@ -213,7 +195,6 @@ export class Fanout implements Job {
     bookmark: GroupBookmark,
     earlier: Bookmark | undefined,
     instance: string,
-    write: (wholes: Whole[]) => Promise<void>,
     parent: AbortSignal,
   ): Promise<Bookmark> {
     const { database, node, set: sets } = this.settings;
@@ -221,7 +202,7 @@ export class Fanout implements Job {
       throw new WalbusError('a snapshot was begun and not finished', 'Start again with --snapshot and --database.');
     const scope = childOf(parent);
     const dump = await dumpSets(database, sets, scope.signal);
-    if (dump.instance !== instance) throw otherDatabase(setTopic(node, sets[0]!), dump.node);
+    if (dump.instance !== instance) throw otherDatabase(this.settings.kafka.names.set(node, sets[0]!), dump.node);
     const position = earlier ?? { ...dump.position, bootstrapping: true };
     await bookmark.begin(position);
     this.host.log.info('sending the existing rows');
@@ -229,9 +210,14 @@ export class Fanout implements Job {
     async function* changes() {
       for await (const some of dump.changes()) yield define(some);
     }
-    await write([{ ...dump, sequences: [], changes }]);
+    await this.republisher.write([{ ...dump, sequences: [], changes }]);
     scope.abort();
     return position;
+  }
+
+  private note(error: WalbusError | undefined): void {
+    this.failing = !!error;
+    if (error) this.metrics.errors.inc();
   }
 
   private omit(reason: string, what: string): void {

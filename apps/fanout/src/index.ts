@@ -1,13 +1,8 @@
-import { LaneTransport, StepsController } from '@walbus/nest';
+import { SourceTransport } from '@walbus/nest';
 import { type ServiceOptions, serve } from '@walbus/service';
-import { Fanout } from './fanout';
-import { FanoutSettings } from './settings';
+import { FanoutModule } from './fanout.module';
+import type { FanoutSettings } from './settings';
 
 export function runFanout(options: FanoutSettings & ServiceOptions): Promise<void> {
-  const transport = new LaneTransport();
-  const providers = [
-    { provide: FanoutSettings, useValue: options },
-    { provide: LaneTransport, useValue: transport },
-  ];
-  return serve({ name: 'fanout', job: Fanout, transport, controllers: [StepsController], providers }, options);
+  return serve({ name: 'fanout', module: FanoutModule.with(options), transport: SourceTransport }, options);
 }

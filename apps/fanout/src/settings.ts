@@ -1,6 +1,8 @@
+import type { Cluster } from '@walbus/bus';
+
 /** A class only so that it can be injected. */
 export abstract class FanoutSettings {
-  abstract kafka: string[];
+  abstract kafka: Cluster;
   abstract node: string;
   abstract set: string[];
   abstract group?: string;

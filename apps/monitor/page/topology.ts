@@ -1,4 +1,4 @@
-import type { State, Status } from '@walbus/status';
+import { type Status, worstState } from '@walbus/status/model';
 import { SIGNS, duration, svg } from './dom';
 
 const [BOX_WIDTH, BOX_HEIGHT] = [116, 34];
@@ -48,7 +48,7 @@ export function topology({ lanes, links }: Status): SVGElement {
       ...lanes.filter(({ node }) => node === site),
       ...links.filter(({ subscriber }) => subscriber === site),
     ].map(({ state }) => state);
-    const state = (['down', 'degraded'] as State[]).find((each) => states.includes(each)) ?? 'optimal';
+    const state = worstState(states);
     const [x, y] = place(site);
     return svg(
       'g',

@@ -1,15 +1,7 @@
 import { type ServiceOptions, serve } from '@walbus/service';
-import { Monitor, MonitorSettings } from './monitor';
-import { StatusController } from './status.controller';
+import { MonitorModule } from './monitor.module';
+import type { MonitorSettings } from './monitor';
 
 export function runMonitor(options: MonitorSettings & ServiceOptions): Promise<void> {
-  return serve(
-    {
-      name: 'monitor',
-      job: Monitor,
-      controllers: [StatusController],
-      providers: [{ provide: MonitorSettings, useValue: options }],
-    },
-    options,
-  );
+  return serve({ name: 'monitor', module: MonitorModule.with(options) }, options);
 }

@@ -1,7 +1,6 @@
-import type { State, Status } from '@walbus/status';
+import { type Status, severityOf } from '@walbus/status';
 import { Gauge, type Registry } from 'prom-client';
 
-const LEVELS: Record<State, number> = { optimal: 0, degraded: 1, down: 2 };
 const LEVEL_HELP = '0 optimal, 1 degraded, 2 down.';
 /** Anyone can make consumer groups. */
 const MAX_GROUPS = 200;
@@ -36,11 +35,11 @@ export function exportMetrics(registry: Registry, current: () => Status | undefi
   }
 
   family('monitor', (status) => [status], [], {
-    state: [`The worst state of all. ${LEVEL_HELP}`, ({ state }) => LEVELS[state]],
+    state: [`The worst state of all. ${LEVEL_HELP}`, ({ state }) => severityOf(state)],
   });
-  family('cluster', ({ clusters }) => clusters, ['brokers'], { state: [LEVEL_HELP, ({ state }) => LEVELS[state]] });
+  family('cluster', ({ clusters }) => clusters, ['brokers'], { state: [LEVEL_HELP, ({ state }) => severityOf(state)] });
   family('lane', ({ lanes }) => lanes, ['node', 'lane'], {
-    state: [LEVEL_HELP, ({ state }) => LEVELS[state]],
+    state: [LEVEL_HELP, ({ state }) => severityOf(state)],
     lag_seconds: ['The age of the latest heartbeat in Kafka.', (lane) => lane.lagSeconds],
     complete_as_of_timestamp_seconds: [
       'All rows stamped before this are in Kafka.',
@@ -50,7 +49,7 @@ export function exportMetrics(registry: Registry, current: () => Status | undefi
     slot_room_bytes: ['Log that can be written before the slot is invalidated.', (lane) => lane.roomBytes],
   });
   family('link', ({ links }) => links, ['provider', 'subscriber', 'subscription'], {
-    state: [LEVEL_HELP, ({ state }) => LEVELS[state]],
+    state: [LEVEL_HELP, ({ state }) => severityOf(state)],
     lag_seconds: ['The age of the latest provider time known to be applied.', (link) => link.lagSeconds],
     lag_records: ['Records yet to be applied, marks included.', (link) => link.lagRecords],
     retention_left_seconds: ['Until retention removes the next record to apply.', (link) => link.retentionLeftSeconds],

@@ -1,5 +1,6 @@
+import type { Cluster } from '@walbus/bus';
 import { Inject, Injectable } from '@nestjs/common';
-import { Host, type Job, pause } from '@walbus/service';
+import { Host, Worker, pause } from '@walbus/service';
 import { type History, Observer, type Status, assess } from '@walbus/status';
 import { Subject } from 'rxjs';
 import { exportMetrics } from './metrics';
@@ -10,27 +11,28 @@ const HISTORY_SAMPLES = 300;
 /** A class only so that it can be injected. */
 export abstract class MonitorSettings {
   /** The brokers of each cluster. */
-  abstract kafka: string[][];
+  abstract kafka: Cluster[];
   abstract degradedAfter: number;
   abstract downAfter: number;
 }
 
 @Injectable()
-export class Monitor implements Job {
+export class Monitor extends Worker {
   status: Status | undefined;
   history: History = {};
   readonly updates = new Subject<Status>();
 
   constructor(
-    @Inject(Host) private readonly host: Host,
+    @Inject(Host) host: Host,
     @Inject(MonitorSettings) private readonly settings: MonitorSettings,
   ) {
+    super(host);
     exportMetrics(host.registry, () => this.status);
   }
 
   /** Judging goes on while a look hangs, and the monitor is ready whatever it sees: that is when it is needed. */
-  async run(signal: AbortSignal): Promise<void> {
-    const observers = this.settings.kafka.map((brokers) => new Observer(brokers, signal));
+  protected async run(signal: AbortSignal): Promise<void> {
+    const observers = this.settings.kafka.map((cluster) => new Observer(cluster, signal));
     this.host.health.set('first look', 'taking a first look');
     await Promise.race([Promise.all(observers.map((observer) => observer.look())), pause(15_000, signal)]);
     this.host.health.set('first look', undefined);

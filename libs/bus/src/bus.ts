@@ -1,13 +1,15 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { WalbusError, explain } from '@walbus/errors';
-import { GapError, type Message, type Offset } from '@walbus/records';
+import { GapError, type Message, type Offset, type TopicNames } from '@walbus/records';
 import { type Fetched, readBatches } from './batch';
-import type { Brokers } from './security';
+import type { Cluster } from './cluster';
+import { securityFrom } from './security';
 import {
   CODES,
   EARLIEST,
   LATEST,
   Link,
+  NO_MEMBER,
   type TopicConfig,
   type TopicPlan,
   configsRequest,
@@ -41,11 +43,19 @@ export class Bus {
   private unread: { topic: string; from: Offset; batches: Buffer } | undefined;
 
   constructor(
-    readonly brokers: Brokers,
+    readonly cluster: Cluster,
     private readonly signal?: AbortSignal,
   ) {
     this.closed = signal?.aborted ?? false;
     signal?.addEventListener('abort', this.close);
+  }
+
+  get brokers(): string[] {
+    return this.cluster.brokers;
+  }
+
+  get names(): TopicNames {
+    return this.cluster.names;
   }
 
   readonly close = (): void => {
@@ -128,13 +138,8 @@ export class Bus {
 
   /** For lag tools. We join no group, and never read these back. */
   async commitOffsets(groupId: string, offsets: Record<string, Offset>): Promise<void> {
-    const topics = Object.entries(offsets).map(([topic, offset]) => ({
-      topic,
-      partitions: [{ partition: 0, offset: String(offset) }],
-    }));
-    await this.once(async (link) =>
-      (await link.coordinator(groupId)).offsetCommit({ groupId, groupGenerationId: -1, memberId: '', topics }),
-    );
+    const given = new Map(Object.entries(offsets).map(([topic, offset]) => [topic, { offset }]));
+    await this.once(async (link) => (await link.coordinator(groupId)).commit(NO_MEMBER, given));
   }
 
   /** Fails unless each of them can be used. */
@@ -171,7 +176,7 @@ export class Bus {
         return await this.once(work);
       } catch (error) {
         const passing = explain(error).transient && tries < RETRY_MS.length;
-        if (this.closed || !(passing || this.brokers.persist?.(explain(error)))) throw error;
+        if (this.closed || !(passing || this.cluster.persist?.(explain(error)))) throw error;
         await sleep(RETRY_MS[tries] ?? RETRY_MS.at(-1));
       }
     }
@@ -179,7 +184,10 @@ export class Bus {
 
   async once<T>(work: (link: Link) => Promise<T>): Promise<T> {
     if (this.closed) throw new WalbusError('the connection to Kafka was closed', 'Open a new one.', true);
-    const link = this.current?.broken === false ? this.current : (this.current = new Link(this.brokers));
+    const link =
+      this.current?.broken === false
+        ? this.current
+        : (this.current = new Link(this.brokers, securityFrom(this.cluster.properties)));
     return link.use(() => work(link));
   }
 

@@ -1,4 +1,4 @@
-import { GapError, Catalog, type CatalogEntry, FIRST_OFFSET, catalogTopic, readRecord } from '@walbus/records';
+import { GapError, Catalog, type CatalogEntry, FIRST_OFFSET, readRecord } from '@walbus/records';
 import type { Bus } from './bus';
 
 const WAIT_MS = 1000;
@@ -16,7 +16,7 @@ export class CatalogReader {
 
   /** Waits for that version, which may come a moment after the first record that names it. */
   async at(version: number): Promise<Catalog> {
-    const topic = catalogTopic(this.node);
+    const topic = this.bus.names.catalog(this.node);
     while ((this.entries.at(-1)?.version ?? 0) < version) {
       const { messages, next, gone } = await this.bus.fetch(topic, this.offset, WAIT_MS);
       if (gone) throw new GapError(topic, 'its old versions have been removed');

@@ -7,10 +7,12 @@ import {
   type Lsn,
   Merger,
   type Position,
+  type SliceIn,
   type Step,
   copiedTopic,
 } from '@walbus/records';
 import { Bus } from './bus';
+import type { Cluster } from './cluster';
 
 /** Objects that wait long are copied by the garbage collector, again and again. */
 const AHEAD_BYTES = { objects: 256 << 10, text: 3 << 20, rows: 3 << 20 };
@@ -22,39 +24,26 @@ const WAIT_MS = 5000;
 /** A deposed writer gets one batch in, and a new one's `start` follows. More than any batch holds means a copied topic. */
 const MAX_FENCED_BYTES = 16 << 20;
 
-export interface FeedOptions {
-  brokers: string[];
+export interface FeedOptions<F extends Form> {
+  cluster: Cluster;
   node: string;
   position: Position;
   signal: AbortSignal;
-  form?: Form;
+  form?: F;
   onIgnored?: (topic: string, why: Ignored) => void;
 }
 
-/** A Feed, or anything else that gives the same steps. It has ended when it gives nothing. */
-export interface StepSource<T = Step> {
-  next(): Promise<T[] | undefined>;
-  close(): void;
-  skim?(lsn: Lsn): void;
-}
-
-/** Closing it ends the generator. */
-export const sourceOf = <T>(running: AsyncGenerator<T[], void>): StepSource<T> => ({
-  next: async () => (await running.next()).value as T[] | undefined,
-  close: () => void running.return(undefined).catch(() => undefined),
-});
-
-export class Feed {
-  private readonly merger: Merger;
+export class Feed<F extends Form = 'objects'> {
+  private readonly merger: Merger<F>;
   private readonly buses: Bus[] = [];
-  private readonly ready: Step[] = [];
+  private readonly ready: Step<SliceIn[F]>[] = [];
   /** By topic, since the caller last took steps. */
   private readonly readBytes = new Map<string, number>();
   private failure: Error | undefined;
   private waiting: (() => void)[] = [];
 
-  constructor(private readonly options: FeedOptions) {
-    this.merger = new Merger(options.node, options.position, options.form);
+  constructor(private readonly options: FeedOptions<F>) {
+    this.merger = new Merger((set) => options.cluster.names.set(options.node, set), options.position, options.form);
     options.signal.addEventListener('abort', this.close);
     for (const reader of this.merger.readers) this.fill(reader).catch((error: Error) => this.fail(error));
   }
@@ -65,7 +54,7 @@ export class Feed {
   };
 
   /** All steps that are ready, and at least one. What came before a fault is delivered before it is raised. */
-  async next(): Promise<Step[]> {
+  async next(): Promise<Step<SliceIn[F]>[]> {
     for (;;) {
       this.options.signal.throwIfAborted();
       this.merge();
@@ -91,8 +80,8 @@ export class Feed {
   }
 
   private async fill(reader: Merger['readers'][number]): Promise<void> {
-    const { brokers, signal, onIgnored, form = 'objects' } = this.options;
-    const bus = new Bus(brokers, signal);
+    const { cluster, signal, onIgnored, form = 'objects' } = this.options;
+    const bus = new Bus(cluster, signal);
     this.buses.push(bus);
     const aheadBytes = AHEAD_BYTES[form] / Math.max(1, this.merger.readers.length / 4);
     let fencedBytes = 0;

@@ -2,8 +2,8 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { WalbusError } from '@walbus/errors';
 import { Bus } from './bus';
-import type { Brokers } from './security';
-import { AssignerProtocol, type Broker, type Committed, type Failure, committedOffsets } from './wire';
+import type { Cluster } from './cluster';
+import { type Committed, type Coordinator, type Failure, type Member } from './wire';
 
 const SESSION_MS = 10_000;
 const HEARTBEAT_MS = 500;
@@ -26,11 +26,11 @@ export class Group {
   private expiry: NodeJS.Timeout | undefined;
 
   constructor(
-    readonly brokers: Brokers,
+    readonly cluster: Cluster,
     readonly id: string,
     readonly topics: string[],
   ) {
-    this.bus = new Bus(brokers, this.signal);
+    this.bus = new Bus(cluster, this.signal);
   }
 
   /** Aborted, with the cause, once the work is no longer ours. */
@@ -62,27 +62,23 @@ export class Group {
   }
 
   committed(): Promise<Map<string, Committed>> {
-    return this.bus.read(async (link) => committedOffsets(await link.coordinator(this.id), this.id, this.topics));
+    return this.bus.read(async (link) => (await link.coordinator(this.id)).committed(this.topics));
   }
 
   async commit(offsets: Map<string, Committed>): Promise<void> {
-    const topics = [...offsets].map(([topic, { offset, metadata }]) => ({
-      topic,
-      partitions: [{ partition: 0, offset: String(offset), metadata }],
-    }));
-    while (!(await this.ask((coordinator) => coordinator.offsetCommit({ ...this.member, topics })))) await this.rest();
+    while (!(await this.ask((coordinator) => coordinator.commit(this.member, offsets)))) await this.rest();
   }
 
   /** So that a standby need not wait for our session to expire. */
   async leave(): Promise<void> {
     const limit = setTimeout(() => this.end(new GroupLost(this.id)), LEAVE_MS);
-    if (this.memberId) await this.ask((coordinator) => coordinator.leaveGroup(this.member)).catch(() => undefined);
+    if (this.memberId) await this.ask((coordinator) => coordinator.leave(this.member)).catch(() => undefined);
     clearTimeout(limit);
     this.end(new GroupLost(this.id));
   }
 
-  private get member(): { groupId: string; memberId: string; groupGenerationId: number } {
-    return { groupId: this.id, memberId: this.memberId, groupGenerationId: this.generation };
+  private get member(): Member {
+    return { memberId: this.memberId, groupGenerationId: this.generation };
   }
 
   private end(cause: unknown): void {
@@ -103,36 +99,18 @@ export class Group {
   }
 
   private async join(): Promise<void> {
-    const { id: groupId, topics } = this;
-    const { MemberAssignment, MemberMetadata } = AssignerProtocol;
-    const round = async (coordinator: Broker): Promise<boolean> => {
-      const metadata = MemberMetadata.encode({ version: 0, topics, userData: Buffer.of(Number(this.working)) });
-      const { generationId, leaderId, memberId, members } = await coordinator.joinGroup({
-        groupId,
-        memberId: this.memberId,
-        sessionTimeout: SESSION_MS,
-        rebalanceTimeout: SESSION_MS,
-        groupProtocols: [{ name: 'walbus', metadata }],
-      });
-      [this.memberId, this.generation] = [memberId, generationId];
-      const worker = members.find((each) => MemberMetadata.decode(each.memberMetadata)?.userData[0]) ?? members[0];
-      const groupAssignment = (leaderId === memberId ? members : []).map((each) => ({
-        memberId: each.memberId,
-        memberAssignment: MemberAssignment.encode({
-          version: 0,
-          assignment: Object.fromEntries(each === worker ? topics.map((topic) => [topic, [0]]) : []),
-          userData: Buffer.alloc(0),
-        }),
-      }));
-      const { memberAssignment } = await coordinator.syncGroup({ groupId, generationId, memberId, groupAssignment });
-      this.working = Object.keys(MemberAssignment.decode(memberAssignment)?.assignment ?? {}).length > 0;
+    const round = async (coordinator: Coordinator): Promise<boolean> => {
+      const { memberId, topics, working } = this;
+      const joined = await coordinator.join({ memberId, topics, working, sessionMs: SESSION_MS });
+      [this.memberId, this.generation] = [joined.memberId, joined.groupGenerationId];
+      this.working = await joined.sync();
       return true;
     };
     while (!(await this.ask(round))) await this.rest();
   }
 
   /** Undefined if the group has moved on without us. */
-  private ask<T>(request: (coordinator: Broker) => Promise<T>): Promise<T | undefined> {
+  private ask<T>(request: (coordinator: Coordinator) => Promise<T>): Promise<T | undefined> {
     return this.bus.read(async (link) => {
       try {
         return await request(await link.coordinator(this.id));

@@ -9,6 +9,7 @@ export * from './offset-copies';
 export * from './producer';
 export * from './start';
 
-export { type Brokers, configureSecurity, parseProperties, readProperties } from './security';
+export * from './cluster';
+export { parseProperties, readProperties } from './security';
 export * from './topic-plan';
 export { type Committed, type TopicPlan, isDenial } from './wire';

@@ -1,10 +1,10 @@
 // Kafka forgets a group's offsets after a week without members, or with their topic, and the group then looks new.
 // So its members keep a copy in the node's status topic, which is compacted and forgets nothing.
-import { FIRST_OFFSET, FORMAT_VERSION, statusTopic } from '@walbus/records';
+import { FIRST_OFFSET, FORMAT_VERSION } from '@walbus/records';
 import { z } from 'zod';
 import { Bus } from './bus';
 import { reader, sendRecords } from './reports';
-import type { Brokers } from './security';
+import type { Cluster } from './cluster';
 import { type Committed, isDenial } from './wire';
 
 const OffsetCopy = z.object({
@@ -25,19 +25,19 @@ export class OffsetCopies {
   private readonly bus: Bus;
 
   constructor(
-    brokers: Brokers,
+    cluster: Cluster,
     private readonly node: string,
     signal: AbortSignal,
   ) {
     // A reader of the sets need not have rights on the status topic, so a denial is not tried again for ever.
-    const persist: Brokers['persist'] = (error) => !isDenial(error) && !!brokers.persist?.(error);
-    this.bus = new Bus(Object.assign([...brokers], { properties: brokers.properties, persist }), signal);
+    const persist: Cluster['persist'] = (error) => !isDenial(error) && !!cluster.persist?.(error);
+    this.bus = new Bus({ ...cluster, persist }, signal);
   }
 
   /** For each group and topic the latest, of those that suit. There are none if the topic is closed to us. */
   async read(suits: (copy: OffsetCopy) => boolean): Promise<OffsetCopy[]> {
     const { bus } = this;
-    const topic = statusTopic(this.node);
+    const topic = this.bus.names.status(this.node);
     const latest = new Map<string, OffsetCopy>();
     if ((await bus.topics([topic])).length === 0) return [];
     try {

@@ -1,5 +1,5 @@
 // The status topic: what each service says of itself. It is compacted, so the latest report of each one stays.
-import { FORMAT_VERSION, type Message, statusTopic } from '@walbus/records';
+import { FORMAT_VERSION, type Message } from '@walbus/records';
 import { z } from 'zod';
 import { BatchWriter } from './batch';
 import type { Bus } from './bus';
@@ -64,7 +64,7 @@ export async function sendRecords(bus: Bus, node: string, records: Map<string, o
     const body = Buffer.from(JSON.stringify({ v: FORMAT_VERSION, time: new Date().toISOString(), ...fields }));
     batch.addKeyed(Buffer.from(key), body, '');
   }
-  await bus.produce(statusTopic(node), batch.finish(Date.now()));
+  await bus.produce(bus.names.status(node), batch.finish(Date.now()));
 }
 
 const send = (bus: Bus, node: string, key: string, fields: object): Promise<void> =>

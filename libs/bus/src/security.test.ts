@@ -1,7 +1,9 @@
 import { mkdtempSync, rmSync, writeFileSync } from 'node:fs';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
-import { configureSecurity, securityFor } from './security';
+import { TopicNames } from '@walbus/records';
+import { Clusters } from './cluster';
+import { securityFrom } from './security';
 
 const folder = mkdtempSync(join(tmpdir(), 'walbus-test-'));
 afterAll(() => rmSync(folder, { recursive: true }));
@@ -15,10 +17,15 @@ function config(name, first) {
 }
 
 test('credentials go only to the cluster that they are for', () => {
-  const passwords = () => ['a:1', 'b:1'].map((broker) => securityFor([broker]).sasl?.password);
-  configureSecurity([config('named', 'bootstrap.servers=a:1')], [['a:1'], ['b:1']]);
-  expect(passwords()).toEqual(['named', undefined]);
-  configureSecurity([config('general', '# ours')], [['b:1']]);
-  expect(passwords()).toEqual([undefined, 'general']);
-  expect(() => configureSecurity([config('general', '')], [['a:1'], ['b:1']])).toThrow('which cluster');
+  const clusters = (file, ...given) => new Clusters([file], given, new TopicNames());
+  const passwords = (known) => ['a:1', 'b:1'].map((broker) => securityFrom(known.of(broker).properties).sasl?.password);
+  const both = [
+    clusters(config('named', 'bootstrap.servers=a:1'), ['a:1'], ['b:1']),
+    clusters(config('general', '# ours'), ['b:1']),
+  ];
+  expect(both.map(passwords)).toEqual([
+    ['named', undefined],
+    [undefined, 'general'],
+  ]);
+  expect(() => clusters(config('general', ''), ['a:1'], ['b:1'])).toThrow('which cluster');
 });

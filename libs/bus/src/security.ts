@@ -3,8 +3,7 @@
 import { readFileSync } from 'node:fs';
 import type { ConnectionOptions } from 'node:tls';
 import { WalbusError, within } from '@walbus/errors';
-import { splitList } from '@walbus/records';
-import type { SASLOptions } from 'kafkajs';
+import type { SASLOptions } from './wire';
 
 const PEMS = { ca: 'ssl.ca', cert: 'ssl.certificate', key: 'ssl.key' };
 const KNOWN = [
@@ -26,21 +25,12 @@ const ALIASES: Record<string, string> = {
   'metadata.broker.list': 'bootstrap.servers',
 };
 
-type Properties = Partial<Record<string, string>>;
-
-/** A library's caller brings settings of its own, where the bin has them for the whole process. */
-export type Brokers = string[] & {
-  properties?: () => Properties;
-  /** Told of a failure to reach the cluster. If it says yes, a read is tried again. */
-  persist?: (error: WalbusError) => boolean;
-};
+export type Properties = Partial<Record<string, string>>;
 
 export interface Security {
   ssl?: ConnectionOptions;
   sasl?: SASLOptions;
 }
-
-let configured = { files: [] as string[], own: [] as string[] };
 
 function read(path: string): string {
   try {
@@ -80,43 +70,18 @@ export function parseProperties(source: string | [string, string][], file: strin
 
 export const readProperties = (file: string): Properties => parseProperties(read(file), file);
 
-const brokersIn = (properties: Properties): string[] =>
-  splitList(properties['bootstrap.servers']?.replace(/\w+:\/\//g, '') ?? '');
-
-/** Gives the clusters that the files name. `given` are those of the command line. */
-export function configureSecurity(files: string[], given: string[][]): string[][] {
-  const named = files.map((file) => brokersIn(readProperties(file))).filter((brokers) => brokers.length > 0);
-  const clusters = given.length > 0 ? given : named;
-  if (files.length - named.length > (clusters.length > 1 ? 0 : 1)) {
-    throw new WalbusError(
-      'it is not clear which cluster each --kafka-config is for',
-      'Give each file its bootstrap.servers.',
-    );
-  }
-  configured = { files, own: clusters.length === 1 ? clusters[0]! : [] };
-  return named;
-}
-
-/** Credentials go only to the cluster that they were given for, never to one that a subscription names. */
-function propertiesFor(brokers: Brokers): Properties {
-  if (brokers.properties) return brokers.properties();
-  const all = configured.files.map(readProperties);
-  const within = (known: string[]): boolean => brokers.every((broker) => known.includes(broker));
-  const named = all.find((each) => within(brokersIn(each)));
-  if (!within(configured.own)) return named ?? {};
-  const variables = KNOWN.flatMap((name) => {
+/** Each property is also a variable, and NAME_FILE names a file with its value. */
+export function propertiesIn(env: NodeJS.ProcessEnv): Properties {
+  const given = KNOWN.flatMap((name) => {
     const variable = `WALBUS_KAFKA_${name.toUpperCase().replaceAll('.', '_')}`;
-    const value = process.env[`${variable}_FILE`] ? read(process.env[`${variable}_FILE`]!) : process.env[variable];
+    const value = env[`${variable}_FILE`] ? read(env[`${variable}_FILE`]!) : env[variable];
     return value ? [[name, value.trim()] as const] : [];
   });
-  const general = all.find(
-    (each) => brokersIn(each).length === 0 || brokersIn(each).some((broker) => brokers.includes(broker)),
-  );
-  return { ...(named ?? general), ...Object.fromEntries(variables) };
+  return Object.fromEntries(given);
 }
 
-export function securityFor(brokers: Brokers): Security {
-  const properties = propertiesFor(brokers);
+export function securityFrom(current: () => Properties): Security {
+  const properties = current();
   const need = (name: string, choices?: string[]): string => {
     const value = choices ? properties[name]?.toLowerCase() : properties[name];
     if (value && (choices?.includes(value) ?? true)) return value;
@@ -153,7 +118,7 @@ export function securityFor(brokers: Brokers): Security {
     };
   const oauth = (name: string): string => need(`sasl.oauthbearer.${name}`);
   const oauthBearerProvider = async (): Promise<{ value: string }> => {
-    const token = propertiesFor(brokers)['sasl.oauthbearer.token'];
+    const token = current()['sasl.oauthbearer.token'];
     if (token) return { value: token };
     const scope = properties['sasl.oauthbearer.scope'];
     const response = await fetch(oauth('token.endpoint.url'), {

@@ -14,8 +14,6 @@ import {
   maxLsn,
   offsetBy,
   parseLsn,
-  parseTopic,
-  setTopic,
 } from '@walbus/records';
 import type { Bus } from './bus';
 import { firstRecord, isAny, isMark, lastRecord, positionAt, positionAtLsn, reachOf } from './seek';
@@ -33,10 +31,10 @@ const beginsWell = (record: LaneRecord): record is LaneRecord => record.kind !==
 
 /** The latest mark of each set. They must be of one lane, since only there is there one order. */
 export async function latestMarks(bus: Bus, node: string, sets: string[]): Promise<MarkRecord[]> {
-  const topics = await bus.topics(sets.map((set) => setTopic(node, set)));
+  const topics = await bus.topics(sets.map((set) => bus.names.set(node, set)));
   const marks: MarkRecord[] = [];
   for (const set of sets) {
-    const topic = setTopic(node, set);
+    const topic = bus.names.set(node, set);
     const mark = topics.includes(topic) ? await lastRecord(bus, topic, isMark) : undefined;
     if (!mark && topics.includes(topic) && (await bus.range(topic)).oldest > 0) {
       throw new WalbusError(
@@ -46,7 +44,7 @@ export async function latestMarks(bus: Bus, node: string, sets: string[]): Promi
       );
     }
     if (!mark) {
-      const known = (await bus.topics().catch(() => [])).filter((each) => parseTopic(each)?.set).sort();
+      const known = (await bus.topics().catch(() => [])).filter((each) => bus.names.parse(each)?.set).sort();
       const listed =
         known.length > 0 ? ` This cluster has: ${known.slice(0, 12).join(', ')}${known.length > 12 ? ', …' : ''}.` : '';
       throw new WalbusError(
@@ -68,7 +66,7 @@ export async function latestMarks(bus: Bus, node: string, sets: string[]): Promi
 /** A sequence number is one of the first set. */
 export async function startingPosition(bus: Bus, node: string, sets: string[], start: Start): Promise<Position> {
   const marks = await latestMarks(bus, node, sets);
-  const topics = sets.map((set) => setTopic(node, set));
+  const topics = sets.map((set) => bus.names.set(node, set));
   const position = (epoch: number, lsn: Lsn, places: TopicPosition[]): Position => ({
     epoch,
     lsn: formatLsn(lsn),

@@ -1,6 +1,6 @@
 // The topics that a node needs, and what is wrong with one that someone else has made.
 import { WalbusError } from '@walbus/errors';
-import { catalogTopic, setTopic, statusTopic } from '@walbus/records';
+import type { TopicNames } from '@walbus/records';
 import type { Bus } from './bus';
 import type { TopicPlan } from './wire';
 
@@ -16,6 +16,7 @@ export interface TopicOptions {
 }
 
 export function planTopics(
+  names: TopicNames,
   node: string,
   sets: string[],
   { recordBytes, replicationFactor, retention }: TopicOptions,
@@ -32,10 +33,10 @@ export function planTopics(
   };
   return {
     sets: sets.map((set) =>
-      plan(setTopic(node, set), { ...log, ...(retention && { 'retention.ms': String(retention) }) }),
+      plan(names.set(node, set), { ...log, ...(retention && { 'retention.ms': String(retention) }) }),
     ),
-    catalog: plan(catalogTopic(node), { ...log, 'retention.ms': '-1', 'retention.bytes': '-1' }),
-    status: plan(statusTopic(node), { 'cleanup.policy': 'compact', 'segment.ms': '600000' }),
+    catalog: plan(names.catalog(node), { ...log, 'retention.ms': '-1', 'retention.bytes': '-1' }),
+    status: plan(names.status(node), { 'cleanup.policy': 'compact', 'segment.ms': '600000' }),
   };
 }
 

@@ -2,7 +2,6 @@
 // a loss. So no failure to write one stops the reading.
 import { type Committed, type Group, OffsetCopies, isDenial } from '@walbus/bus';
 import { WalbusError } from '@walbus/errors';
-import { statusTopic } from '@walbus/records';
 
 const BUSY_MS = 1000;
 /** Even an idle reader writes again, in case the topic was made anew or a right was granted. */
@@ -32,7 +31,7 @@ export class BookmarkCopy {
     private readonly node: string,
     private readonly keeper: Keeper,
   ) {
-    this.copies = new OffsetCopies(group.brokers, node, group.signal);
+    this.copies = new OffsetCopies(group.cluster, node, group.signal);
   }
 
   /** By topic. */
@@ -71,7 +70,7 @@ export class BookmarkCopy {
       this.keeper.onUnkept(
         new WalbusError(
           `consumer group ${group} has no position, and walbus cannot tell whether it is new or Kafka has forgotten it`,
-          `Grant Read and Write on topic ${statusTopic(this.node)}, where a copy of the position is kept.`,
+          `Grant Read and Write on topic ${this.group.cluster.names.status(this.node)}, where a copy of the position is kept.`,
         ),
       );
     };

@@ -2,7 +2,7 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { type Bus, type Committed, type Group, positionAtLsn, startingPosition } from '@walbus/bus';
 import { WalbusError } from '@walbus/errors';
-import { GapError, type Offset, type Position, otherDatabase, parseLsn, setTopic } from '@walbus/records';
+import { type TopicNames, GapError, type Offset, type Position, otherDatabase, parseLsn } from '@walbus/records';
 import { z } from 'zod';
 import { BookmarkCopy, type Keeper } from './bookmark-copy';
 
@@ -43,11 +43,11 @@ function parseStored(text: string): z.infer<typeof Stored> {
   }
 }
 
-function parsePosition({ node, instance, sets }: Stream, text: string): Bookmark {
+function parsePosition(names: TopicNames, { node, instance, sets }: Stream, text: string): Bookmark {
   const stored = parseStored(text);
   if (stored.node !== node)
     throw new WalbusError(`the position is of node ${stored.node}, not ${node}`, 'Keep one position for each node.');
-  if (stored.instance !== instance) throw otherDatabase(setTopic(node, sets[0]!), node);
+  if (stored.instance !== instance) throw otherDatabase(names.set(node, sets[0]!), node);
   return {
     epoch: stored.epoch,
     lsn: stored.lsn,
@@ -62,14 +62,14 @@ async function forSets(bus: Bus, { node, sets }: Stream, position: Bookmark): Pr
     const known = Object.hasOwn(position.topics, set) && position.topics[set];
     return [
       set,
-      known || (await positionAtLsn(bus, setTopic(node, set), position.epoch, parseLsn(position.lsn))),
+      known || (await positionAtLsn(bus, bus.names.set(node, set), position.epoch, parseLsn(position.lsn))),
     ] as const;
   });
   return { ...position, topics: Object.fromEntries(await Promise.all(topics)) };
 }
 
 export const readPosition = (bus: Bus, stream: Stream, text: string): Promise<Bookmark> =>
-  forSets(bus, stream, parsePosition(stream, text));
+  forSets(bus, stream, parsePosition(bus.names, stream, text));
 
 export class GroupBookmark {
   /** Of the last position that was read or reached. */
@@ -92,7 +92,7 @@ export class GroupBookmark {
     const inKafka = await this.group.committed();
     const committed = inKafka.size > 0 ? inKafka : await this.readCopy();
     const known = sets.flatMap((set) =>
-      committed.has(setTopic(node, set)) ? [{ set, ...committed.get(setTopic(node, set))! }] : [],
+      committed.has(bus.names.set(node, set)) ? [{ set, ...committed.get(bus.names.set(node, set))! }] : [],
     );
     // Kafka's own tools have moved the group, and left no metadata.
     const moved = known.find(({ metadata }) => !metadata);
@@ -102,7 +102,7 @@ export class GroupBookmark {
         offset: moved.offset as Offset,
       });
     // A set that was left out for a while has an older entry, and joins anew.
-    const parts = known.map(({ metadata }) => parsePosition(this.stream, metadata));
+    const parts = known.map(({ metadata }) => parsePosition(bus.names, this.stream, metadata));
     const [latest] = parts.toSorted((a, b) => b.epoch - a.epoch || Number(parseLsn(b.lsn) - parseLsn(a.lsn)));
     const topics = parts.filter((part) => part.lsn === latest!.lsn).flatMap((part) => Object.entries(part.topics));
     this.lsn = latest?.lsn;
@@ -110,13 +110,13 @@ export class GroupBookmark {
   }
 
   /** Where consumers of our kind in other groups are, each in one of our sets. */
-  async others(): Promise<Position[]> {
+  async others(names: TopicNames): Promise<Position[]> {
     const { id, topics } = this.group;
     const copies = await this.copy.copies.read(
       ({ group, consumer, topic }) => group !== id && consumer === this.keeper.consumer && topics.includes(topic),
     );
     const ours = copies.filter(({ metadata }) => parseStored(metadata).instance === this.stream.instance);
-    return ours.map(({ metadata }) => parsePosition(this.stream, metadata));
+    return ours.map(({ metadata }) => parsePosition(names, this.stream, metadata));
   }
 
   /** Stores a starting point, with its copy. So the group is never taken for new once anything has been delivered. */
@@ -143,7 +143,7 @@ export class GroupBookmark {
     this.timer = this.reached = undefined;
     if (!position) return this.writing;
     const entries = Object.entries(position.topics).map(([set, topic]): [string, Committed] => [
-      setTopic(this.stream.node, set),
+      this.group.cluster.names.set(this.stream.node, set),
       { offset: topic.offset, metadata: formatPosition(this.stream, { ...position, topics: { [set]: topic } }) },
     ]);
     const offsets = new Map(entries);

@@ -1,17 +1,8 @@
 import { setMaxListeners } from 'node:events';
-import { type Brokers, Bus, Group, GroupLost, type Start, latestMarks, startingPosition } from '@walbus/bus';
+import { type Cluster, Bus, Group, GroupLost, type Start, latestMarks, startingPosition } from '@walbus/bus';
 import { SNAPSHOT_FILE, Source, type State, placeOf, readSlices } from '@walbus/diffs';
 import { WalbusError, describe, explain } from '@walbus/errors';
-import {
-  GapError,
-  type Offset,
-  type Position,
-  catalogTopic,
-  formatLsn,
-  microsecondTime,
-  parseLsn,
-  setTopic,
-} from '@walbus/records';
+import { GapError, type Offset, type Position, formatLsn, microsecondTime, parseLsn } from '@walbus/records';
 import { GroupBookmark, type Stream, formatPosition, readPosition } from './bookmark';
 import { definer } from './definitions';
 import { type Delivery, type Whole, deliveries } from './deliveries';
@@ -25,16 +16,16 @@ const NEVER = new AbortController().signal;
 export const consume = async function* (options: Options): AsyncGenerator<Transaction<unknown>, void> {
   try {
     const settings = settle(options);
-    const { brokers, node, sets, onTrouble = (error) => process.emitWarning(error) } = settings;
-    const bus = new Bus(brokers, options.signal);
+    const { cluster, node, sets, onTrouble = (error) => process.emitWarning(error) } = settings;
+    const bus = new Bus(cluster, options.signal);
     const { instance } = (
       await latestMarks(bus, node, sets)
-        .then(async (marks) => (await bus.range(catalogTopic(node)), marks))
+        .then(async (marks) => (await bus.range(cluster.names.catalog(node)), marks))
         .finally(bus.close)
     )[0]!;
     const onReady = (): void => {
       // Only now, so that a wrong address, password or right is not tried for ever.
-      brokers.persist ??= persisting(onTrouble);
+      cluster.persist ??= persisting(onTrouble);
       settings.onReady?.();
     };
     for (;;) {
@@ -67,7 +58,7 @@ const noPosition = (group: string | undefined): WalbusError =>
 const forCaller = (error: unknown): unknown =>
   error instanceof WalbusError ? new Error(describe(error), { cause: error }) : error;
 
-function persisting(onTrouble: (error: Error) => void): Brokers['persist'] {
+function persisting(onTrouble: (error: Error) => void): Cluster['persist'] {
   let told = { text: '', at: 0 };
   return (error) => {
     if (error.message !== told.text || Date.now() > told.at + 60_000) {
@@ -79,14 +70,14 @@ function persisting(onTrouble: (error: Error) => void): Brokers['persist'] {
 }
 
 async function* read(settings: Settings, stream: Stream): AsyncGenerator<Transaction<unknown>, void> {
-  const { brokers, node, sets, from, archive } = settings;
+  const { cluster, node, sets, from, archive } = settings;
   const group =
     settings.group === undefined
       ? undefined
       : new Group(
-          brokers,
+          cluster,
           settings.group,
-          sets.map((set) => setTopic(node, set)),
+          sets.map((set) => cluster.names.set(node, set)),
         );
   const onUnkept = (error: WalbusError): void => settings.onTrouble!(forCaller(error) as Error);
   const bookmark = group && new GroupBookmark(group, stream, { consumer: 'client', onUnkept });
@@ -121,7 +112,7 @@ async function* read(settings: Settings, stream: Stream): AsyncGenerator<Transac
   try {
     await group?.take(onReady, signal);
     if (ready && isFixed(settings.position)) throw outdated();
-    const bus = new Bus(brokers, signal);
+    const bus = new Bus(cluster, signal);
     if (archive) {
       // It may be down for as long as Kafka has all that is needed.
       const source = new Source(archive, signal);
@@ -145,7 +136,7 @@ async function* read(settings: Settings, stream: Stream): AsyncGenerator<Transac
     }
     bus.close();
     onReady();
-    for await (const run of deliveries({ brokers, node, archive, signal }, position)) {
+    for await (const run of deliveries({ cluster, node, archive, signal }, position)) {
       for (const delivery of run) {
         const { whole, watermarks } = delivery;
         signal.throwIfAborted();

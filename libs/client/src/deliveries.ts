@@ -1,12 +1,11 @@
 // Turns steps into whole transactions. A large one is read twice: first to its end, which shows that it is whole and
-// gives its sequence number, then again for whoever wants its changes. So none is ever held, or taken back.
-import { Bus, type Brokers, CatalogReader, Feed, type StepSource, sourceOf } from '@walbus/bus';
-import { Source, archivedSteps } from '@walbus/diffs';
+// gives its sequence number, then again for whoever wants its changes. So none is ever buffered, or taken back.
+import { Bus, CatalogReader, type Cluster } from '@walbus/bus';
 import { WalbusError } from '@walbus/errors';
 import {
   type Change,
   type Definition,
-  GapError,
+  type Last,
   type Lsn,
   type Position,
   Progress,
@@ -15,9 +14,10 @@ import {
   type Transaction,
   type Watermarks,
 } from '@walbus/records';
+import { Stream } from '@walbus/stream';
 import { definer, definitionsIn } from './definitions';
 
-const HELD_SLICES = 4;
+const BUFFERED_SLICES = 4;
 
 export interface Whole {
   transaction: Transaction;
@@ -36,34 +36,33 @@ export interface Delivery {
 }
 
 export interface Origin {
-  brokers: Brokers;
+  cluster: Cluster;
   node: string;
   /** Fills in what Kafka no longer has. It must be of the same sets. */
   archive?: string;
   signal: AbortSignal;
 }
 
-type Opener = (position: Position) => StepSource;
+type Opener = (position: Position) => Stream;
 
 export async function* deliveries(
-  { brokers, node, archive, signal }: Origin,
+  { cluster, node, archive, signal }: Origin,
   position: Position,
 ): AsyncGenerator<Delivery[], void> {
   const progress = new Progress(position);
-  const bus = new Bus(brokers, signal);
+  const bus = new Bus(cluster, signal);
   const reading = new Reading(new CatalogReader(bus, node), progress);
   try {
-    for (;;) {
-      try {
-        yield* reading.from((at) => new Feed({ brokers, node, position: at, signal }));
-      } catch (error) {
-        if (!(error instanceof GapError) || !archive) throw error;
-        const before = progress.lsn;
-        yield* reading.from((at) => sourceOf(archivedSteps(new Source(archive, signal), at, {})));
-        if (progress.lsn === before)
-          throw new WalbusError(`${error.message}, and the archive ends there too`, error.hint);
-      }
-    }
+    yield* reading.from(
+      (at) =>
+        new Stream({
+          cluster,
+          node,
+          position: at,
+          signal,
+          archive: archive ? { url: archive, instance: null } : undefined,
+        }),
+    );
   } finally {
     bus.close();
   }
@@ -81,36 +80,32 @@ class Reading {
     const { progress } = this;
     let { position, watermarks } = progress;
     const source = open(position);
-    let held: Change[][] = [];
+    let buffered: Change[][] = [];
     let skimmed: Lsn | undefined;
-    try {
-      for (let steps; (steps = await source.next());) {
-        const run: Delivery[] = [];
-        for (const step of steps) {
-          if (step.kind === 'abort') continue;
-          let whole: Whole | undefined;
-          if (step.kind === 'slice') {
-            if (step.first) held = [];
-            if (held.length <= HELD_SLICES) held.push(step.changes);
-            else source.skim?.((skimmed = step.lsn));
-            if (!step.sequences) continue;
-            if (step.transaction.catalog !== this.catalog.version) await this.load(step.transaction.catalog);
-            whole = this.whole(
-              step,
-              held.length > HELD_SLICES || step.lsn === skimmed ? undefined : held,
-              open,
-              position,
-            );
-          }
-          progress.add(step);
-          position = progress.position;
-          if (!whole) watermarks = progress.watermarks;
-          run.push({ whole, position, watermarks });
+    for await (const steps of source) {
+      const run: Delivery[] = [];
+      for (const step of steps) {
+        if (step.kind === 'abort') continue;
+        let whole: Whole | undefined;
+        if (step.kind === 'slice') {
+          if (step.first) buffered = [];
+          if (buffered.length <= BUFFERED_SLICES) buffered.push(step.changes);
+          else source.skim((skimmed = step.lsn));
+          if (!step.last) continue;
+          if (step.transaction.catalog !== this.catalog.version) await this.load(step.transaction.catalog);
+          whole = this.whole(
+            step,
+            buffered.length > BUFFERED_SLICES || step.lsn === skimmed ? undefined : buffered,
+            open,
+            position,
+          );
         }
-        if (run.length > 0) yield run;
+        progress.add(step);
+        position = progress.position;
+        if (!whole) watermarks = progress.watermarks;
+        run.push({ whole, position, watermarks });
       }
-    } finally {
-      source.close();
+      if (run.length > 0) yield run;
     }
   }
 
@@ -124,40 +119,31 @@ class Reading {
   }
 
   private whole(
-    { transaction, lsn, sequences }: Slice,
-    held: Change[][] | undefined,
+    { transaction, lsn, sequences }: Slice & Last,
+    buffered: Change[][] | undefined,
     open: Opener,
     before: Position,
   ): Whole {
     const { database, tables } = this.catalog;
-    const small = held?.map(definer(tables));
+    const small = buffered?.map(definer(tables));
     return {
       transaction,
       lsn,
-      sequences: sequences!,
+      sequences,
       database,
       changes: () => small ?? readAgain(open(before), lsn, definer(tables)),
     };
   }
 }
 
-async function* readAgain(
-  source: StepSource,
-  lsn: Lsn,
-  define: (changes: Change[]) => Change[],
-): AsyncGenerator<Change[]> {
-  try {
-    for (let steps; (steps = await source.next());) {
-      for (const step of steps) {
-        if (step.kind === 'passed') continue;
-        if (step.kind === 'abort' || step.lsn !== lsn) throw changed();
-        yield define(step.changes);
-        if (step.sequences) return;
-      }
+async function* readAgain(source: Stream, lsn: Lsn, define: (changes: Change[]) => Change[]): AsyncGenerator<Change[]> {
+  for await (const steps of source) {
+    for (const step of steps) {
+      if (step.kind === 'passed') continue;
+      if (step.kind === 'abort' || step.lsn !== lsn) throw changed();
+      yield define(step.changes);
+      if (step.last) return;
     }
-    throw changed();
-  } finally {
-    source.close();
   }
 }
 

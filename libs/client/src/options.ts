@@ -1,6 +1,6 @@
-import { type Brokers, parseProperties, readProperties } from '@walbus/bus';
+import { type Cluster, parseProperties, readProperties } from '@walbus/bus';
 import { WalbusError } from '@walbus/errors';
-import { BROKER, BROKER_FORM, NAME, setTopicPrefix, splitList } from '@walbus/records';
+import { BROKER, BROKER_FORM, NAME, TopicNames, splitList } from '@walbus/records';
 import { z } from 'zod';
 import type { Options } from './types';
 
@@ -40,9 +40,7 @@ const Checked = z.strictObject({
 });
 
 export type Settings = Omit<Options, 'kafka' | 'sets' | 'from'> &
-  Required<Pick<Options, 'sets' | 'from'>> & { brokers: Brokers };
-
-let prefixInUse: string | undefined;
+  Required<Pick<Options, 'sets' | 'from'>> & { cluster: Cluster };
 
 export function settle(options: Options): Settings {
   const { data, error } = Checked.safeParse(options);
@@ -52,12 +50,9 @@ export function settle(options: Options): Settings {
     throw refuse(error.issues.map(({ path, message }) => [...path.slice(0, 1), message].join(': ')).join('; '));
   const { kafka, node, sets, from, kafkaConfig, topicPrefix } = data;
   if (from === 'snapshot' && !data.archive) throw refuse("from: 'snapshot' needs an archive");
-  if ((prefixInUse ??= topicPrefix) !== topicPrefix)
-    throw refuse(`this process reads with topicPrefix ${prefixInUse} already`);
-  setTopicPrefix(topicPrefix);
   const properties = () =>
     typeof kafkaConfig === 'string'
       ? readProperties(kafkaConfig)
       : parseProperties(Object.entries(kafkaConfig), 'kafkaConfig');
-  return { ...options, node, sets, from, brokers: Object.assign(kafka, { properties }) };
+  return { ...options, node, sets, from, cluster: { brokers: kafka, names: new TopicNames(topicPrefix), properties } };
 }

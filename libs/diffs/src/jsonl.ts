@@ -13,7 +13,7 @@ export async function* readSlices(file: Named): AsyncGenerator<Slice[]> {
     try {
       const slice = parseLine(line);
       if (slice.first === open) throw new Error('a part of a transaction is missing');
-      open = !slice.sequences;
+      open = !slice.last;
       return [slice];
     } catch (error) {
       // JSON.parse's own message quotes the data.

@@ -104,7 +104,8 @@ export async function* simplifyJsonl(files: Named[], scratch: string): Text {
   };
   const slice = (ended: boolean): string => {
     const transaction = { ...last!.transaction, ddl: ddl.size > 0 ? [...ddl] : undefined };
-    const text = formatLine({ ...last!, transaction, changes, first, sequences: ended ? last!.sequences : undefined });
+    const whole = { ...last!, transaction, changes, first };
+    const text = formatLine(ended ? whole : { ...whole, last: false, sets: [] });
     [changes, units, first] = [[], 0, false];
     return text;
   };

@@ -34,7 +34,7 @@ const REMEDIES: Record<string, string> = {
   '57P03': 'Wait until the server has started.',
 };
 
-const TRANSIENT = new Set(['08', '40', '57P01', '57P02', '57P05', 'ECONNRESET', 'EPIPE']);
+const TRANSIENT = new Set(['08', '40', '55P03', '57P01', '57P02', '57P05', 'ECONNRESET', 'EPIPE']);
 
 function field(error: unknown, name: string): string | undefined {
   const value: unknown = typeof error === 'object' && error !== null ? Reflect.get(error, name) : undefined;

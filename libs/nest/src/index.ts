@@ -1,3 +1,2 @@
-export * from './lane-transport';
-export * from './steps.controller';
+export * from './source-transport';
 export * from './walbus-transport';

@@ -1,7 +1,7 @@
 // The transport for other teams' applications. Handlers run one at a time, in commit order, and none is ever skipped.
 import { setTimeout as sleep } from 'node:timers/promises';
 import { type Options, type Transaction, consume } from '@walbus/client';
-import { LaneTransport } from './lane-transport';
+import { OrderedServer } from './ordered-server';
 
 /** Handlers of this pattern get each whole transaction, after the handlers of its changes. */
 export const TRANSACTIONS = 'walbus.transaction';
@@ -16,7 +16,7 @@ export interface TransportOptions extends Omit<Options, 'signal'> {
   onStop?: (error: Error) => void;
 }
 
-export class WalbusTransport extends LaneTransport {
+export class WalbusTransport extends OrderedServer {
   private readonly stop = new AbortController();
   private running: Promise<void> | undefined;
 

@@ -1,12 +1,13 @@
 // The rules for writing a lane. Given the provider's transactions in commit order from the checkpoint on, each topic
 // ends up with each of its transactions whole exactly once, whatever earlier writers left in it.
-import type { JsonBytes } from './json-bytes';
+import { HEADER, sharedFields } from './codec/header';
+import type { JsonBytes } from './codec/json-bytes';
 import { type Lsn, formatLsn, maxLsn } from './lsn';
 import type { TopicPosition } from './position';
 import { type LaneIdentity, type TopicTail, restoredProvider } from './topic-tail';
-import { type Sink, TopicWriter } from './topic-writer';
+import { type Sink, TopicWriter } from './codec/topic-writer';
 import type { Watermarks } from './watermarks';
-import { bytesOf } from './words';
+import { bytesOf } from './codec/words';
 
 export type { Sink };
 
@@ -27,11 +28,6 @@ export interface Commit {
   /** Whether a set may turn out to carry the transaction. Asked when a part must leave before that is known. */
   mayCarry(set: string): boolean;
 }
-
-const LSN = bytesOf(',"lsn":"');
-const PREV = bytesOf('","prev":"');
-const TIME = bytesOf('","time":"');
-const AFTER = bytesOf('","after":{');
 
 export class LaneWriter {
   /** Everything up to here has been handed to the sinks. */
@@ -68,7 +64,7 @@ export class LaneWriter {
   close(set: string, catalog: number): void {
     const topic = this.topics.find((each) => each.set === set)!;
     this.topics = this.topics.filter((each) => each !== topic);
-    if (this.lsn <= maxLsn(topic.held, topic.marked)) return;
+    if (this.lsn <= maxLsn(topic.lastPublished, topic.marked)) return;
     topic.sendRecord({ ...this.markFields(catalog, {}), dropped: true });
   }
 
@@ -85,7 +81,7 @@ export class LaneWriter {
   topicFor(set: string, filtered: boolean): TopicWriter | undefined {
     const topic = this.topics.find((each) => each.set === set)!;
     const { lsn } = this.commit;
-    if (lsn <= topic.held) return undefined;
+    if (lsn <= topic.lastPublished) return undefined;
     if (lsn > topic.marked) return topic;
     if (filtered) return undefined;
     throw restoredProvider(
@@ -122,9 +118,11 @@ export class LaneWriter {
   }
 
   private checkMet(lsn: Lsn, isCommit: boolean): void {
-    for (const { set, held } of this.topics) {
-      if (this.lsn < held && (isCommit ? lsn > held : lsn >= held)) {
-        throw restoredProvider(`set ${set} has transaction ${formatLsn(held)}, which the provider no longer has`);
+    for (const { set, lastPublished } of this.topics) {
+      if (this.lsn < lastPublished && (isCommit ? lsn > lastPublished : lsn >= lastPublished)) {
+        throw restoredProvider(
+          `set ${set} has transaction ${formatLsn(lastPublished)}, which the provider no longer has`,
+        );
       }
     }
   }
@@ -133,27 +131,20 @@ export class LaneWriter {
   private header(out: JsonBytes, topic: TopicWriter, ended: boolean): void {
     const { origin, catalog, xid, time, ddl } = this.commit;
     if (origin !== this.opening.origin || catalog !== this.opening.catalog) {
-      const { node, epoch } = this.identity;
-      this.opening = {
-        origin,
-        catalog,
-        bytes: bytesOf(
-          `,"kind":"transaction","node":"${node}","origin":"${origin}","epoch":${epoch},"catalog":${catalog},"xid":`,
-        ),
-      };
+      this.opening = { origin, catalog, bytes: sharedFields({ ...this.identity, origin, catalog }) };
     }
     out.raw(this.opening.bytes);
     out.integer(xid);
-    out.raw(LSN);
+    out.raw(HEADER.lsn);
     out.ascii(this.lsnText);
-    if (topic.prev === null) out.ascii('","prev":null,"time":"');
+    if (topic.prev === null) out.raw(HEADER.timeWithoutPrev);
     else {
-      out.raw(PREV);
+      out.raw(HEADER.prev);
       out.ascii(topic.prev);
-      out.raw(TIME);
+      out.raw(HEADER.time);
     }
     out.ascii(time);
-    out.raw(AFTER);
+    out.raw(HEADER.after);
     out.ascii(this.after(topic, ended));
     out.ascii(ddl ? `},"ddl":${JSON.stringify(ddl)}` : '}');
   }

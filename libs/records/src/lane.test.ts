@@ -1,7 +1,7 @@
 // The writer's and the readers' rules, run against each other under crashes, deposed writers and stray requests.
 import assert from 'node:assert';
 import fc from 'fast-check';
-import { GapError, LaneWriter, Merger, Progress, TopicTail, formatLsn } from './index';
+import { GapError, LaneWriter, Merger, Progress, TopicTail, formatLsn, parsed } from './index';
 
 const SETS = ['a', 'b', 'c'];
 const IDENTITY = { node: 'shop', instance: 'one', lane: 'main', epoch: 1 };
@@ -9,7 +9,21 @@ const RECORD_BYTES = 200;
 
 const lsnOf = (index) => BigInt(100 + index * 10);
 const changeOf = (n, text) => ({ n, op: 'insert', schema: 's', table: 't', row: { text } });
-const messagesOf = (records, from) => records.slice(from).map((value, i) => ({ offset: from + i, value }));
+const timeOf = (index) => `2026-01-02T03:04:05.${String(index + 1).padStart(6, '0')}Z`;
+
+/** In one buffer, as a fetch gives them. */
+function messagesOf(records, from) {
+  const bytes = Buffer.from(records.slice(from).join(''));
+  let end = 0;
+  return records.slice(from).map((value, i) => ({
+    offset: from + i,
+    value,
+    span: { bytes, start: end, end: (end += Buffer.byteLength(value)) },
+  }));
+}
+
+const formsSeen = new Set();
+afterAll(() => expect([...formsSeen].sort()).toEqual(['objects', 'rows', 'run']));
 
 class Writer {
   alive = true;
@@ -40,7 +54,7 @@ class Writer {
     if (index < 0 || !this.started) return false;
     const { changes, guesses } = transactions[index];
     const mayCarry = (set) => guesses || changes.some(({ sets }) => sets.includes(set));
-    this.lane.begin({ lsn: lsnOf(index), xid: index, time: 'now', origin: 'shop', catalog: 1, mayCarry });
+    this.lane.begin({ lsn: lsnOf(index), xid: index, time: timeOf(index), origin: 'shop', catalog: 1, mayCarry });
     for (const [n, { sets, text }] of changes.entries()) {
       for (const topic of sets.map((set) => this.lane.topicFor(set, false))) {
         topic?.beginChange().text(JSON.stringify(changeOf(n, text)));
@@ -82,6 +96,8 @@ class Reader {
   constructor(
     readonly world,
     readonly sets,
+    /** Apply asks for rows, and the client for objects. */
+    readonly form = 'rows',
   ) {
     this.position = {
       epoch: 1,
@@ -92,26 +108,34 @@ class Reader {
   }
 
   restart() {
-    this.merger = new Merger('shop', JSON.parse(JSON.stringify(this.position)));
+    this.merger = new Merger((set) => `walbus.shop.set.${set}`, JSON.parse(JSON.stringify(this.position)), this.form);
     this.progress = new Progress(this.position);
     this.open = undefined;
   }
 
   read(set, count) {
     const reader = this.merger.readers.find((each) => each.set === set);
-    if (reader)
-      for (const message of messagesOf(this.world.topics[set], reader.wanted).slice(0, count)) reader.push(message);
-    for (let step; (step = this.merger.next());) {
+    const messages = reader ? messagesOf(this.world.topics[set], reader.wanted).slice(0, count) : [];
+    for (let i = 0; i < messages.length;)
+      i = reader.push(messages[i]) ? i + 1 : this.merger.extend(reader, messages, i);
+    for (const step of this.steps()) {
       this.progress.add(step);
       if (step.kind === 'abort') this.open = undefined;
       else if (step.kind === 'slice') {
         assert.equal(step.first, !this.open);
         this.open = [...(this.open ?? []), ...step.changes];
-        if (!step.sequences) continue;
+        if (!step.last) continue;
         this.delivered.push({ lsn: step.lsn, changes: this.open });
         this.open = undefined;
       } else assert.equal(this.open, undefined);
       this.position = this.progress.position;
+    }
+  }
+
+  private *steps() {
+    for (let step; (step = this.merger.next());) {
+      if (step.kind === 'slice') formsSeen.add(step.form);
+      yield* step.kind === 'slice' ? parsed(step) : [step];
     }
   }
 
@@ -175,7 +199,9 @@ test('every reader gets each of its transactions whole, in order and once, whate
     fc.array(action, { minLength: 100, maxLength: 400, size: 'max' }),
     (transactions, actions) => {
       const world = newWorld(transactions);
-      const readers = [['a'], ['a', 'b'], ['b', 'c'], SETS].map((sets) => new Reader(world, sets));
+      const readers = [['a'], ['a', 'b'], ['b', 'c'], SETS].map(
+        (sets, i) => new Reader(world, sets, i === 2 ? 'objects' : 'rows'),
+      );
       let writers = [];
       for (const { kind, who, set, count } of actions) {
         writers = writers.filter(({ alive }) => alive);

@@ -5,16 +5,11 @@ import { type Change, unite } from './change';
 import { type Lsn, NO_LSN, parseLsn } from './lsn';
 import { type Position, Progress } from './position';
 import type { Message, TransactionRecord } from './record';
-import type { Passed, Sequence, Slice, Step } from './step';
-import { RowScanner } from './row-scanner';
+import type { AnySlice, Ending, Form, Passed, RowSlice, Sequence, Slice, SliceIn, Step, TextSlice } from './step';
+import { RowScanner } from './codec/row-scanner';
 import { type Entry, TopicReader } from './topic-reader';
-import { setTopic } from './topics';
 
-/**
- * How a reader wants changes. Whoever only passes them on takes `text`, and whoever writes them in bulk `rows`. Either
- * gets objects where that cannot be, as when two sets carry one transaction.
- */
-export type Form = 'objects' | 'text' | 'rows';
+type Payload = Pick<Slice, 'form' | 'changes'> | Pick<TextSlice, 'form' | 'text'> | Pick<RowSlice, 'form' | 'rows'>;
 
 /** The transaction that is leaving. */
 interface Open {
@@ -26,7 +21,7 @@ interface Open {
   sequences: Sequence[];
 }
 
-export class Merger {
+export class Merger<F extends Form = 'objects'> {
   /** In the order of their sets' names. Push each the messages from its `wanted` offset on. */
   readonly readers: TopicReader[];
   private readonly progress: Progress;
@@ -36,24 +31,22 @@ export class Merger {
   private readonly scanner: RowScanner | undefined;
 
   constructor(
-    node: string,
+    topicOf: (set: string) => string,
     position: Position,
-    private readonly form: Form = 'objects',
+    private readonly form: F = 'objects' as F,
   ) {
     this.progress = new Progress(position);
     this.scanner = form === 'rows' ? new RowScanner() : undefined;
     this.readers = Object.keys(position.topics)
       .sort()
-      .map(
-        (set) => new TopicReader(set, setTopic(node, set), position.epoch, position.topics[set]!, form === 'objects'),
-      );
+      .map((set) => new TopicReader(set, topicOf(set), position.epoch, position.topics[set]!, form === 'objects'));
   }
 
   /** The next step, unless more records are needed to know it. */
-  next(): Step | undefined {
+  next(): Step<SliceIn[F]> | undefined {
     const step = this.open ? this.slice(this.open) : (this.pass() ?? this.begin());
     if (step) this.progress.add(step);
-    return step;
+    return step as Step<SliceIn[F]> | undefined;
   }
 
   /** After the message at `index` was pushed to the reader: takes in any that form a run with it. Gives the next index. */
@@ -79,7 +72,7 @@ export class Merger {
     return undefined;
   }
 
-  private begin(): Step | undefined {
+  private begin(): Step<AnySlice> | undefined {
     let least: Entry | undefined;
     for (const { head } of this.readers) if (head && (!least || head.lsn < least.lsn)) least = head;
     if (least?.record.kind !== 'transaction') return undefined;
@@ -96,9 +89,18 @@ export class Merger {
       const carrier = carriers[0]!;
       const { run } = least;
       const sequences = [{ set: carrier.set, offset: record.seq }];
-      const slice: Slice = { kind: 'slice', transaction: record, lsn, changes: [], first: true, sequences };
-      if (run) Object.assign(slice, { run, rows: this.scanner && run.rows });
-      else if (!this.keepUnread(record, slice)) slice.changes = carrier.changesOf(record);
+      const payload = run
+        ? ({ form: 'run', run, rows: run.rows } as const)
+        : (this.unparsed(record) ?? ({ form: 'objects', changes: carrier.changesOf(record) } as const));
+      const slice: AnySlice = {
+        kind: 'slice',
+        transaction: record,
+        lsn,
+        first: true,
+        last: true,
+        sequences,
+        ...payload,
+      };
       carrier.shift();
       return slice;
     }
@@ -106,7 +108,7 @@ export class Merger {
     return this.slice(this.open);
   }
 
-  private slice(open: Open): Step | undefined {
+  private slice(open: Open): Step<AnySlice> | undefined {
     const parts: TransactionRecord[] = [];
     for (const { head } of open.unfinished) {
       if (head?.record.kind === 'transaction') parts.push(head.record);
@@ -115,9 +117,9 @@ export class Merger {
     if (parts.length < open.unfinished.length) return undefined;
 
     // With one carrier, each slice is one whole part.
-    const kept: Pick<Slice, 'text' | 'rows'> = {};
-    if (open.lsn !== this.skimmed && !(open.carriers.length === 1 && this.keepUnread(parts[0]!, kept)))
-      parts.forEach((part, i) => open.unfinished[i]!.changesOf(part));
+    const wanted = open.lsn !== this.skimmed;
+    const unparsed = wanted && open.carriers.length === 1 ? this.unparsed(parts[0]!) : undefined;
+    if (wanted && !unparsed) parts.forEach((part, i) => open.unfinished[i]!.changesOf(part));
     const changes = parts.length === 1 ? parts[0]!.changes.splice(0) : takeMerged(parts);
     open.unfinished = open.unfinished.filter((reader, i) => {
       const part = parts[i]!;
@@ -127,26 +129,27 @@ export class Merger {
       return !part.last;
     });
     const last = open.unfinished.length === 0;
-    const sequences = last ? open.sequences.sort((a, b) => (a.set < b.set ? -1 : 1)) : undefined;
-    const slice: Slice = {
+    const ending: Ending = last
+      ? { last, sequences: open.sequences.sort((a, b) => (a.set < b.set ? -1 : 1)) }
+      : { last, sets: open.carriers.map(({ set }) => set) };
+    const payload: Payload = unparsed ?? { form: 'objects', changes };
+    const slice: AnySlice = {
       kind: 'slice',
       transaction: open.record,
       lsn: open.lsn,
-      changes,
       first: open.first,
-      sequences,
-      ...kept,
+      ...ending,
+      ...payload,
     };
-    if (open.first && !last) slice.sets = open.carriers.map(({ set }) => set);
     open.first = false;
     if (last) this.open = undefined;
     return slice;
   }
 
-  private keepUnread({ unread }: TransactionRecord, slice: Pick<Slice, 'text' | 'rows'>): boolean {
-    if (unread && this.form === 'text') slice.text = unread;
-    else if (unread && this.scanner) slice.rows = this.scanner.rowsIn(unread);
-    return !!(slice.text ?? slice.rows);
+  private unparsed({ unread }: TransactionRecord): Payload | undefined {
+    if (unread && this.form === 'text') return { form: 'text', text: unread };
+    const rows = unread && this.scanner?.rowsIn(unread);
+    return rows && { form: 'rows', rows };
   }
 
   /** One topic will have the transaction again after its `start`; the others must be read again to match it. */

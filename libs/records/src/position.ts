@@ -1,6 +1,6 @@
 import { type Lsn, NO_LSN, formatLsn, maxLsn, minLsn, parseLsn } from './lsn';
 import { type Offset, offsetBy } from './offset';
-import type { Step } from './step';
+import type { AnySlice, Step } from './step';
 import { type Watermarks, latestWatermarks, leastWatermarks } from './watermarks';
 
 export interface TopicPosition {
@@ -42,14 +42,14 @@ export class Progress {
     }
   }
 
-  add(step: Step): void {
+  add(step: Step<AnySlice>): void {
     if (step.kind === 'passed') {
       const topic = this.move(step.set, step.offset, step.prev, step.lsn);
       if (step.watermarks) topic.watermarks = latestWatermarks(topic.watermarks, step.watermarks);
       let least = topic.shown;
       for (const other of this.topics.values()) least = minLsn(least, other.shown);
       this.lsn = maxLsn(this.lsn, least);
-    } else if (step.kind === 'slice' && step.sequences) {
+    } else if (step.kind === 'slice' && step.last) {
       for (const { set, offset } of step.sequences) this.move(set, offset, step.lsn, step.lsn);
       this.lsn = step.lsn;
     }

@@ -1,9 +1,9 @@
-import type { Change } from './change';
+import { type Change, isRowChange, tableKey } from './change';
 import type { Lsn } from './lsn';
 import type { Offset } from './offset';
-import type { RawChange } from './raw-change';
+import type { RawChange } from './codec/raw-change';
 import type { Span, TransactionRecord } from './record';
-import type { Run } from './run';
+import type { Run } from './codec/run';
 import type { Watermarks } from './watermarks';
 
 export type Transaction = Pick<TransactionRecord, 'node' | 'origin' | 'epoch' | 'xid' | 'time' | 'catalog' | 'ddl'>;
@@ -14,24 +14,46 @@ export interface Sequence {
   offset: Offset;
 }
 
-/** Some changes of one transaction, in order: all of them, unless it is large. */
-export interface Slice {
+interface SliceHead {
   kind: 'slice';
   transaction: Transaction;
   lsn: Lsn;
-  changes: Change[];
-  /** For a reader that asked for text, in place of `changes`. */
-  text?: Span;
-  /** For a reader that asked for rows, in place of `changes`. */
-  rows?: RawChange[];
-  /** For either: the slice stands for all of these transactions, and its other fields are those of the last. */
-  run?: Run;
   first: boolean;
-  /** The sets that carry it, where `sequences` cannot tell yet. */
-  sets?: string[];
-  /** Present on the last slice: one for each set that carries the transaction, in the order of their names. */
-  sequences: Sequence[] | undefined;
 }
+
+/** The last slice of a transaction has its sequence number in each set that carries it, in the order of their names. */
+export interface Last {
+  last: true;
+  sequences: Sequence[];
+}
+
+/** Before the last slice, only the names of those sets are known. */
+export type Ending = Last | { last: false; sets: string[] };
+
+/** Some changes of one transaction, in order: all of them, unless it is large. */
+export type Slice = SliceHead & Ending & { form: 'objects'; changes: Change[] };
+
+/** A slice whose changes are still the JSON text between their brackets. */
+export type TextSlice = SliceHead & Ending & { form: 'text'; text: Span };
+
+/** A slice of nothing but row changes, which are still the bytes that were fetched. */
+export type RowSlice = SliceHead & Ending & { form: 'rows'; rows: RawChange[] };
+
+/** Several whole transactions, with the fields of the last one. Only a reader that asked for rows gets `rows`. */
+export type RunSlice = SliceHead & Last & { form: 'run'; run: Run; rows: RawChange[] };
+
+/**
+ * What a reader gets for the form that it asks for. One that only passes changes on asks for `text`, and one that writes
+ * them in bulk for `rows`. Both get objects where the changes had to be parsed, as when two sets carry one transaction.
+ */
+export interface SliceIn {
+  objects: Slice;
+  text: Slice | TextSlice | RunSlice;
+  rows: Slice | RowSlice | RunSlice;
+}
+
+export type Form = keyof SliceIn;
+export type AnySlice = SliceIn[Form];
 
 /** A record that moves the position and delivers nothing. Never comes between the slices of a transaction. */
 export interface Passed {
@@ -49,15 +71,32 @@ export interface Abort {
   kind: 'abort';
 }
 
-export type Step = Slice | Passed | Abort;
+export type Step<S extends AnySlice = Slice> = S | Passed | Abort;
 
-/** The same with `changes`, for a slice that has `rows`. */
-export function parsed(slice: Slice): Slice[] {
+/** The same changes as objects, with one slice for each transaction of a run. */
+export function parsed(slice: SliceIn['rows']): Slice[] {
+  if (slice.form === 'objects') return [slice];
+  if (slice.form === 'rows') {
+    const { rows, ...head } = slice;
+    return [{ ...head, form: 'objects', changes: rows.map((row) => row.parse()) }];
+  }
   const { run, rows, sequences } = slice;
-  if (run) return run.slices(sequences![0]!.set);
-  return [rows ? { ...slice, rows: undefined, changes: rows.map((row) => row.parse()) } : slice];
+  const slices = run.slices(sequences[0]!.set);
+  if (rows.length === run.rows.length) return slices;
+  const kept = new Set(rows.map(({ shape }) => shape.tableKey));
+  return slices.map((each) => ({
+    ...each,
+    changes: each.changes.filter((change) => isRowChange(change) && kept.has(tableKey(change))),
+  }));
 }
 
-export const sizeOf = ({ rows, changes }: Slice): number => (rows ?? changes).length;
+/** Leaves out the rows of whole tables, which is the only cut that `parsed` can repeat. */
+export const withTables = <S extends RowSlice | RunSlice>(slice: S, keeps: (tableKey: string) => boolean): S => ({
+  ...slice,
+  rows: slice.rows.filter(({ shape }) => keeps(shape.tableKey)),
+});
 
-export const transactionsIn = ({ run }: Slice): number => run?.members.length ?? 1;
+export const sizeOf = (slice: SliceIn['rows']): number =>
+  (slice.form === 'objects' ? slice.changes : slice.rows).length;
+
+export const transactionsIn = (slice: AnySlice): number => (slice.form === 'run' ? slice.run.members.length : 1);

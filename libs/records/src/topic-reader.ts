@@ -4,8 +4,8 @@ import { WalbusError } from '@walbus/errors';
 import type { Change } from './change';
 import { type Lsn, NO_LSN, maxLsn, parseLsn } from './lsn';
 import { type Offset, offsetBy } from './offset';
-import type { RowScanner } from './row-scanner';
-import { Run } from './run';
+import type { RowScanner } from './codec/row-scanner';
+import { Run } from './codec/run';
 import type { TopicPosition } from './position';
 import {
   GapError,

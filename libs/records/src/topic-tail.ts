@@ -2,7 +2,6 @@ import { WalbusError } from '@walbus/errors';
 import { type Lsn, NO_LSN, parseLsn } from './lsn';
 import type { TopicPosition } from './position';
 import { type Message, copiedTopic, readLaneRecord } from './record';
-import { topicPrefix } from './topics';
 
 /** Who writes. */
 export interface LaneIdentity {
@@ -15,7 +14,7 @@ export interface LaneIdentity {
 export function otherDatabase(topic: string, node: string): WalbusError {
   return new WalbusError(
     `topic ${topic} was written by another database, or an earlier installation, with the node name ${node}`,
-    `Give this node another name or, if that database is gone, delete the topics ${topicPrefix()}.${node}.*.`,
+    `Give this node another name or, if that database is gone, delete the topics ${topic.replace(/(set\.[\w-]+|catalog|status)$/, '*')}.`,
   );
 }
 

@@ -7,21 +7,27 @@ export const BROKER_FORM = 'host:port, with an IPv6 address in brackets as in [:
 /** Names or addresses, as people list them. */
 export const splitList = (text: string): string[] => text.split(/[\s,]+/).filter(Boolean);
 
-let prefix = 'walbus';
+export class TopicNames {
+  /** Consumer groups begin with the prefix too. */
+  constructor(readonly prefix = 'walbus') {}
 
-/** For the whole process, before any topic is named. Consumer groups take it too. */
-export function setTopicPrefix(given: string): void {
-  prefix = given;
-}
+  set(node: string, set: string): string {
+    return `${this.prefix}.${node}.set.${set}`;
+  }
 
-export const topicPrefix = (): string => prefix;
-export const setTopic = (node: string, set: string): string => `${prefix}.${node}.set.${set}`;
-export const catalogTopic = (node: string): string => `${prefix}.${node}.catalog`;
-export const statusTopic = (node: string): string => `${prefix}.${node}.status`;
+  catalog(node: string): string {
+    return `${this.prefix}.${node}.catalog`;
+  }
 
-/** Undefined for a topic that is not a set's or a status topic. */
-export function parseTopic(topic: string): { topic: string; node: string; set: string | undefined } | undefined {
-  const match =
-    topic.startsWith(`${prefix}.`) && /^([\w-]+)\.(?:status|set\.([\w-]+))$/.exec(topic.slice(prefix.length + 1));
-  return match ? { topic, node: match[1]!, set: match[2] } : undefined;
+  status(node: string): string {
+    return `${this.prefix}.${node}.status`;
+  }
+
+  /** Undefined for a topic that is neither a set's nor a status topic. */
+  parse(topic: string): { topic: string; node: string; set: string | undefined } | undefined {
+    const { prefix } = this;
+    const match =
+      topic.startsWith(`${prefix}.`) && /^([\w-]+)\.(?:status|set\.([\w-]+))$/.exec(topic.slice(prefix.length + 1));
+    return match ? { topic, node: match[1]!, set: match[2] } : undefined;
+  }
 }

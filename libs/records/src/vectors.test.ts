@@ -8,7 +8,7 @@ const vectors = JSON.parse(readFileSync('docs/reading-vectors.json', 'utf8'));
 test.each(vectors.map((vector) => [vector.name, vector]))(
   'published vector: %s',
   (_, { position, messages, outcome }) => {
-    const merger = new Merger('n', position);
+    const merger = new Merger((set) => `walbus.n.set.${set}`, position);
     const [transactions, changes] = [[], []];
     let stop = null;
     try {

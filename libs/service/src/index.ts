@@ -3,3 +3,5 @@ export * from './log';
 export * from './serve';
 export * from './supervise';
 export * from './metrics';
+export * from './host';
+export * from './worker';

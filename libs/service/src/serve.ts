@@ -1,25 +1,16 @@
-// What every service shares: NestJS's lifecycle, the three routes, and a clean end on SIGINT or SIGTERM.
+// Runs a service's Nest module, with the three routes that all have, until SIGINT or SIGTERM.
 import 'reflect-metadata';
-import { setMaxListeners } from 'node:events';
-import {
-  Controller,
-  type DynamicModule,
-  Get,
-  Header,
-  Inject,
-  Module,
-  type ModuleMetadata,
-  ServiceUnavailableException,
-  type Type,
-} from '@nestjs/common';
+import { once } from 'node:events';
+import { type DynamicModule, Module, type Type } from '@nestjs/common';
 import { NestFactory } from '@nestjs/core';
 import type { CustomTransportStrategy } from '@nestjs/microservices';
 import { FastifyAdapter } from '@nestjs/platform-fastify';
 import { within } from '@walbus/errors';
-import { Registry, collectDefaultMetrics } from 'prom-client';
-import { Health } from './health';
-import { type Log, createLog } from './log';
+import { collectDefaultMetrics } from 'prom-client';
 import { type AdmissionOptions, guardRoutes } from './admission';
+import { Host } from './host';
+import { createLog } from './log';
+import { Probes } from './probes.controller';
 
 const SHUTDOWN_MS = 10_000;
 
@@ -29,85 +20,59 @@ export interface ServiceOptions extends AdmissionOptions {
   logLevel: string;
 }
 
-/** What a service's own logic gets from its host. */
-export class Host {
-  readonly health = new Health();
-  readonly registry = new Registry();
-
-  constructor(readonly log: Log) {}
-}
-
-export interface Job {
-  /** Until the signal. */
-  run(signal: AbortSignal): Promise<void>;
-}
-
-@Controller()
-class Probes {
-  constructor(@Inject(Host) private readonly host: Host) {}
-
-  /** A restart mends no outage of Kafka or a database, so being alive is enough. */
-  @Get('healthz')
-  healthz(): object {
-    return { status: 'ok' };
-  }
-
-  @Get('readyz')
-  readyz(): object {
-    const { problems } = this.host.health;
-    if (problems.length > 0) throw new ServiceUnavailableException({ status: 'not ready', problems });
-    return { status: 'ready' };
-  }
-
-  @Get('metrics')
-  @Header('content-type', Registry.PROMETHEUS_CONTENT_TYPE)
-  metrics(): Promise<string> {
-    return this.host.registry.metrics();
-  }
-}
-
-@Module({})
-class ServiceModule {}
-
-export interface Service extends Pick<ModuleMetadata, 'controllers' | 'providers'> {
+export interface Service {
   name: string;
-  job: Type<Job>;
-  transport?: CustomTransportStrategy;
+  module: DynamicModule;
+  /** One of the module's providers. */
+  transport?: Type<CustomTransportStrategy>;
 }
 
-export async function serve(service: Service, options: ServiceOptions): Promise<void> {
-  const { host: address, port, logLevel } = options;
-  const stop = new AbortController();
-  setMaxListeners(0, stop.signal);
-  for (const signal of ['SIGINT', 'SIGTERM']) process.once(signal, () => stop.abort());
+@Module({ controllers: [Probes] })
+class HostModule {
+  static around(service: DynamicModule, host: Host): DynamicModule {
+    return {
+      module: HostModule,
+      global: true,
+      imports: [service],
+      providers: [{ provide: Host, useValue: host }],
+      exports: [Host],
+    };
+  }
+}
 
-  const host = new Host(createLog(service.name, logLevel));
+export async function serve({ name, module, transport }: Service, options: ServiceOptions): Promise<void> {
+  const { host: address, port, logLevel } = options;
+  const host = new Host(createLog(name, logLevel));
+  const stopped = once(host.signal, 'abort');
+  // Nest's own shutdown hooks would end the process by the signal, and not with status 0.
+  for (const signal of ['SIGINT', 'SIGTERM']) process.once(signal, () => host.stop());
+
   collectDefaultMetrics({ register: host.registry, eventLoopMonitoringPrecision: 200 });
-  // Gauges whose names Prometheus keeps for counters.
+  // These are gauges, with names that Prometheus keeps for counters.
   for (const kind of ['handles', 'requests', 'resources'])
     host.registry.removeSingleMetric(`nodejs_active_${kind}_total`);
 
-  const root: DynamicModule = {
-    module: ServiceModule,
-    controllers: [Probes, ...(service.controllers ?? [])],
-    providers: [{ provide: Host, useValue: host }, service.job, ...(service.providers ?? [])],
-  };
   const adapter = new FastifyAdapter({ forceCloseConnections: true });
   guardRoutes(adapter, options);
-  const app = await NestFactory.create(root, adapter, { logger: false, abortOnError: false });
-  if (service.transport) app.connectMicroservice({ strategy: service.transport });
+  const app = await NestFactory.create(HostModule.around(module, host), adapter, {
+    logger: false,
+    abortOnError: false,
+  });
+  if (transport) app.connectMicroservice({ strategy: app.get(transport) });
   await app.startAllMicroservices();
   host.health.set('start', 'starting');
   await app
     .listen(port, address)
     .catch((error) => Promise.reject(within(`cannot listen on ${address}:${port}`, error)));
   host.log.info(`listening on ${await app.getUrl()}`);
+  host.listening();
+  // By then each worker has said why it is not ready yet.
+  setImmediate(() => host.health.set('start', undefined));
 
-  // Stopping at any instant is safe, so a job that hangs is not waited for long.
-  stop.signal.addEventListener('abort', () => setTimeout(() => process.exit(1), SHUTDOWN_MS).unref());
-  const running = app.get(service.job).run(stop.signal);
-  host.health.set('start', undefined);
-  await running;
+  await stopped;
+  // Stopping at any instant is safe, so a worker that hangs is not waited for long.
+  setTimeout(() => process.exit(1), SHUTDOWN_MS).unref();
   await app.close();
+  if (host.failure) throw host.failure;
   host.log.info('stopped');
 }

@@ -1,7 +1,7 @@
 import { randomBytes } from 'node:crypto';
 import { rmSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
-import { Bus } from '@walbus/bus';
+import { Bus, plainCluster } from '@walbus/bus';
 import { Child, freePort, scratchFolder } from './child';
 import { jarsOf } from './jars';
 import { java } from './programs';
@@ -112,7 +112,7 @@ export class Kafka {
   async resume(): Promise<void> {
     this.broker = await kafkaProgram('kafka.Kafka', [this.settings]);
     await this.broker.started(async () => {
-      const bus = new Bus([this.address]);
+      const bus = new Bus(plainCluster(this.address));
       return bus.topics().finally(() => bus.close());
     });
   }

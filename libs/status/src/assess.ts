@@ -1,6 +1,5 @@
 // From what was observed to states and their reasons.
-import { statusTopic } from '@walbus/records';
-import type { Backlog, Judged, LaneStatus, LinkStatus, State, Status } from './model';
+import { type Backlog, type Judged, type LaneStatus, type LinkStatus, type Status, severityOf } from './model';
 import type { Observation, Place } from './observer';
 
 /** In milliseconds. */
@@ -9,15 +8,14 @@ export interface Thresholds {
   downAfter: number;
 }
 
-const ORDER: State[] = ['optimal', 'degraded', 'down'];
 const NAMED_TOPICS = 3;
-const WELL: Judged = { state: 'optimal', reason: null };
+const OPTIMAL: Judged = { state: 'optimal', reason: null };
 
 /** The first of the gravest. */
 function worst(...all: (Judged | false | null | undefined | '')[]): Judged {
   const { state, reason } = all.reduce<Judged>(
-    (a, b) => (b && ORDER.indexOf(b.state) > ORDER.indexOf(a.state) ? b : a),
-    WELL,
+    (a, b) => (b && severityOf(b.state) > severityOf(a.state) ? b : a),
+    OPTIMAL,
   );
   return { state, reason };
 }
@@ -27,7 +25,7 @@ const down = (reason: string): Judged => ({ state: 'down', reason });
 function byAge({ degradedAfter, downAfter }: Thresholds, ms: number, reason: (seconds: string) => string): Judged {
   return ms > degradedAfter
     ? { state: ms > downAfter ? 'down' : 'degraded', reason: reason(`${Math.round(ms / 1000)} s`) }
-    : WELL;
+    : OPTIMAL;
 }
 
 function combine(values: (number | null | undefined)[], how: (...values: number[]) => number): number | null {
@@ -59,7 +57,9 @@ function lanesOf(seen: Observation, thresholds: Thresholds, now: number): LaneSt
     const watermark = views.map(({ mark }) => mark!.watermarks[node]).find(Boolean);
     const silentMs = now - Math.max(...views.map(({ writtenAt }) => writtenAt ?? 0));
     const lagMs = watermark ? Math.max(0, now - Date.parse(watermark.committedThrough)) : null;
-    const hidden = [...topics.map(([topic]) => topic), statusTopic(node)].map((topic) => seen.unreadable.get(topic));
+    const hidden = [...topics.map(([topic]) => topic), seen.names.status(node)].map((topic) =>
+      seen.unreadable.get(topic),
+    );
     const { state, reason } = worst(
       seen.error && down(seen.error),
       ...hidden.map((each) => each && down(each.reason)),
@@ -155,7 +155,7 @@ function linksOf(seen: Observation, lanes: LaneStatus[], thresholds: Thresholds,
 /** What cannot be read is not known to be well, though it spoils no other node's state. */
 function unreadableIn({ unreadable }: Observation): Judged {
   const all = [...unreadable.values()];
-  if (all.length === 0) return WELL;
+  if (all.length === 0) return OPTIMAL;
   const reasons = [...new Set(all.map(({ reason }) => reason))].sort();
   const more = reasons.length > NAMED_TOPICS ? [`${reasons.length - NAMED_TOPICS} more topics cannot be read.`] : [];
   return {

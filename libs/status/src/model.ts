@@ -1,6 +1,13 @@
 // What /api/status answers. Times are ISO 8601, durations seconds. The web page imports these types too.
 
-export type State = 'optimal' | 'degraded' | 'down';
+const STATES = ['optimal', 'degraded', 'down'] as const;
+
+export type State = (typeof STATES)[number];
+
+/** A greater one is worse. Metrics show a state as this number. */
+export const severityOf = (state: State): number => STATES.indexOf(state);
+
+export const worstState = (states: State[]): State => STATES[Math.max(0, ...states.map(severityOf))]!;
 
 export interface Judged {
   state: State;

@@ -1,5 +1,6 @@
 // Gathers what one cluster's topics say. It needs no database, and judges nothing.
 import {
+  type Cluster,
   Bus,
   type DecoderReport,
   type SubscriberReport,
@@ -10,16 +11,7 @@ import {
   readReport,
 } from '@walbus/bus';
 import { describe, explain } from '@walbus/errors';
-import {
-  FIRST_OFFSET,
-  GapError,
-  type MarkRecord,
-  type Offset,
-  offsetBy,
-  parseTopic,
-  setTopic,
-  topicPrefix,
-} from '@walbus/records';
+import { type TopicNames, FIRST_OFFSET, GapError, type MarkRecord, type Offset, offsetBy } from '@walbus/records';
 
 const SLOW_EVERY_MS = 5000;
 const RATE_SAMPLES = 5;
@@ -51,6 +43,7 @@ export interface Unreadable {
 
 export interface Observation {
   brokers: string;
+  names: TopicNames;
   error: string | undefined;
   topics: Map<string, TopicView>;
   /** By topic. What was seen of it before stays. */
@@ -70,10 +63,11 @@ export class Observer {
   private retention = new Map<string, number>();
   private slowAt = 0;
 
-  constructor(brokers: string[], signal?: AbortSignal) {
-    this.bus = new Bus(brokers, signal);
+  constructor(cluster: Cluster, signal?: AbortSignal) {
+    this.bus = new Bus(cluster, signal);
     this.seen = {
-      brokers: brokers.join(','),
+      brokers: cluster.brokers.join(','),
+      names: cluster.names,
       error: undefined,
       topics: new Map(),
       unreadable: new Map(),
@@ -88,7 +82,7 @@ export class Observer {
   async look(): Promise<void> {
     try {
       const listed = await this.bus.survey();
-      const ours = [...listed.keys()].sort().flatMap((name) => parseTopic(name) ?? []);
+      const ours = [...listed.keys()].sort().flatMap((name) => this.bus.names.parse(name) ?? []);
       const sets = ours.filter(({ set }) => set);
       for (const known of [this.seen.topics, this.seen.unreadable])
         for (const topic of known.keys()) if (!listed.has(topic)) known.delete(topic);
@@ -139,7 +133,9 @@ export class Observer {
     }
     this.read.set(topic, end);
     for (const [id, report] of fresh) {
-      const offsets = Object.entries(report.offsets).map(([set, offset]) => [setTopic(provider, set), offset] as const);
+      const offsets = Object.entries(report.offsets).map(
+        ([set, offset]) => [this.bus.names.set(provider, set), offset] as const,
+      );
       const places = await Promise.all(
         offsets.filter(([each]) => this.seen.topics.has(each)).map((each) => this.place(...each)),
       );
@@ -160,7 +156,7 @@ export class Observer {
     for (const [topic, view] of this.seen.topics) view.retentionMs = this.retention.get(topic);
     const groups = new Map<string, Place[]>();
     for (const [group, offsets] of await this.bus.groupOffsets(topics).catch(() => [])) {
-      if (offsets.length > 0 && !group.startsWith(`${topicPrefix()}.apply.`))
+      if (offsets.length > 0 && !group.startsWith(`${this.bus.names.prefix}.apply.`))
         groups.set(group, await Promise.all(offsets.map((each) => this.place(...each))));
     }
     this.seen.groups = groups;

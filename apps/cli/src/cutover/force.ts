@@ -1,10 +1,10 @@
 // Promotes a subscriber whose provider is gone, with all that had reached Kafka.
 import { setTimeout as sleep } from 'node:timers/promises';
-import { Bus } from '@walbus/bus';
+import { type Clusters, Bus } from '@walbus/bus';
 import { SAFE_PATH, remoteNode } from '@walbus/catalog';
 import { WalbusError, sqlState } from '@walbus/errors';
 import { withSession } from '@walbus/postgres';
-import { Merger, type Position, splitList } from '@walbus/records';
+import { Merger, type Position } from '@walbus/records';
 import { type Link, type Node, findLink, promote } from './nodes';
 import { Pooler } from './pooler';
 
@@ -12,12 +12,12 @@ const LOCK_NOT_AVAILABLE = '55P03';
 
 interface Options {
   from?: string;
-  kafka?: string[];
+  clusters: Clusters;
   pgbouncer?: string;
   dryRun?: boolean;
 }
 
-export async function forcePromotion(to: Node, { from, kafka, pgbouncer, dryRun }: Options) {
+export async function forcePromotion(to: Node, { from, clusters, pgbouncer, dryRun }: Options) {
   const { session } = to;
   const link = await findLink(to);
   if (!link)
@@ -30,7 +30,7 @@ export async function forcePromotion(to: Node, { from, kafka, pgbouncer, dryRun 
   );
   for (const dsn of new Set([from, ...dsns!])) if (dsn) await checkGone(dsn, link);
   const pooler = pgbouncer ? await Pooler.open(pgbouncer, [to], true) : undefined;
-  while (!dryRun && (await lacksSome(to, link, kafka))) await sleep(200).then(() => findLink(to));
+  while (!dryRun && (await lacksSome(to, link, clusters))) await sleep(200).then(() => findLink(to));
 
   const completeThrough = await session.value<string | null>(
     'SELECT walbus.iso(min(greatest(committed_through, remote_commit_time))) FROM walbus.progress',
@@ -71,24 +71,29 @@ async function checkGone(dsn: string, { instance, provider }: Link): Promise<voi
     );
 }
 
-async function lacksSome({ session }: Node, { provider }: Link, kafka: string[] | undefined): Promise<boolean> {
+async function lacksSome({ session }: Node, { provider }: Link, clusters: Clusters): Promise<boolean> {
   const readers = await session.rows<{ position: Position; brokers: string | null }>(
     'SELECT position, sub_kafka_brokers AS brokers FROM walbus.reader_progress JOIN walbus.subscription USING (sub_id)',
   );
   for (const { position, brokers } of readers) {
-    const cluster = brokers === null ? kafka : splitList(brokers);
+    const cluster = clusters.of(brokers);
     if (!cluster) throw new WalbusError('--force must see how far the topics reach', 'Give --kafka.');
     const bus = new Bus(cluster);
-    if (await hasTransaction(bus, new Merger(provider, position, 'text')).finally(bus.close)) return true;
+    if (
+      await hasTransaction(bus, new Merger((set) => cluster.names.set(provider, set), position, 'text')).finally(
+        bus.close,
+      )
+    )
+      return true;
   }
   return false;
 }
 
 /** A whole one: the last may never have been finished. */
-async function hasTransaction(bus: Bus, merger: Merger): Promise<boolean> {
+async function hasTransaction(bus: Bus, merger: Merger<'text'>): Promise<boolean> {
   const ends = await Promise.all(merger.readers.map(async ({ topic }) => await bus.end(topic)));
   for (;;) {
-    for (let step; (step = merger.next());) if (step.kind === 'slice' && step.sequences) return true;
+    for (let step; (step = merger.next());) if (step.kind === 'slice' && step.last) return true;
     const hungry = merger.readers.filter(({ head, wanted }, i) => !head && wanted < ends[i]!);
     if (hungry.length === 0) return false;
     for (const reader of hungry) {

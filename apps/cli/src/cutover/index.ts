@@ -1,6 +1,7 @@
 // Moves writing from a provider to its subscriber. The subscriber is fenced first and opened last, in the transaction
 // that ends its subscription, and the provider is opened again only if that surely has not committed. So at no moment
 // are both writable, and a second run can tell from the two databases what is left to do.
+import type { Clusters } from '@walbus/bus';
 import { checkStreamed } from '@walbus/catalog';
 import { WalbusError, explain, sqlState, within } from '@walbus/errors';
 import { printable } from '../columns';
@@ -21,7 +22,7 @@ interface Options {
   pgbouncer?: string;
   reverse: boolean;
   force?: boolean;
-  kafka?: string[];
+  clusters: Clusters;
   json?: boolean;
 }
 

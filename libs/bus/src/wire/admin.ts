@@ -1,5 +1,5 @@
 // Topics and consumer groups, through the requests that kafkajs encodes.
-import type { Broker } from './connections';
+import { type Committed, Coordinator } from './coordinator';
 import type { Failure } from './errors';
 import type { Link } from './link';
 
@@ -8,11 +8,6 @@ export interface TopicPlan {
   partitions?: number;
   replicationFactor?: number;
   config: Record<string, string>;
-}
-
-export interface Committed {
-  offset: number;
-  metadata: string;
 }
 
 /** One that someone else has just made counts as made. */
@@ -33,23 +28,6 @@ export async function createTopics(link: Link, plans: TopicPlan[]): Promise<void
   }
 }
 
-/** By topic, for its first partition. A topic in which the group has no offset is left out. */
-export async function committedOffsets(
-  coordinator: Broker,
-  groupId: string,
-  names: string[],
-): Promise<Map<string, Committed>> {
-  const topics = names.map((topic) => ({ topic, partitions: [{ partition: 0 }] }));
-  const { responses } = await coordinator.offsetFetch({ groupId, topics });
-  return new Map(
-    responses.flatMap(({ topic, partitions: [first] }) =>
-      first && Number(first.offset) >= 0
-        ? [[topic, { offset: Number(first.offset), metadata: first.metadata ?? '' }]]
-        : [],
-    ),
-  );
-}
-
 /** Every group's offsets in those topics. A broker or a group that does not tell is left out, and hides no other. */
 export async function offsetsOfGroups(link: Link, topics: string[]): Promise<[string, Map<string, Committed>][]> {
   const fulfilled = async <T>(all: Promise<T>[]): Promise<T[]> =>
@@ -61,7 +39,7 @@ export async function offsetsOfGroups(link: Link, topics: string[]): Promise<[st
     return fulfilled(
       groups.map(async ({ groupId }): Promise<[string, Map<string, Committed>]> => [
         groupId,
-        await committedOffsets(broker, groupId, topics),
+        await new Coordinator(broker, groupId).committed(topics),
       ]),
     );
   });

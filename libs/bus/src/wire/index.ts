@@ -1,7 +1,9 @@
-// All that reaches into kafkajs lies in this folder.
-export { AssignerProtocol } from 'kafkajs';
+// The one interface to kafkajs, which no file outside this folder may import. kafkajs-internals.d.ts says why each
+// reach below its public API is needed.
+export type { SASLOptions } from 'kafkajs';
 export * from './admin';
-export { type Broker, nameOf } from './connections';
+export { nameOf } from './connections';
+export * from './coordinator';
 export { CODES, type Failure, isDenial, refusal } from './errors';
 export { Link } from './link';
 export * from './requests';

@@ -1,4 +1,6 @@
 // What we use of kafkajs below its public API. Its version is pinned for that reason.
+
+// To stop a 1 ms timer that an idle connection would otherwise re-arm for ever.
 declare module 'kafkajs/src/network/requestQueue' {
   export default class RequestQueue {
     pending: unknown[];
@@ -6,10 +8,13 @@ declare module 'kafkajs/src/network/requestQueue' {
   }
 }
 
+// For the names and texts of the error codes in answers that we read ourselves.
 declare module 'kafkajs/src/protocol/error' {
   export function createErrorFromCode(code: number): Error;
 }
 
+// To send requests of our own. The public producer encodes a batch in quadratic time and retries by itself, which
+// would break the offset fence, and the public consumer makes objects of every record.
 declare module 'kafkajs/src/network/connectionPool' {
   /** Two connections to one broker: one for fetches, and one for all else. */
   export default class ConnectionPool {
@@ -18,6 +23,8 @@ declare module 'kafkajs/src/network/connectionPool' {
   }
 }
 
+// For authentication, topics and groups on those same connections. The public consumer cannot join a group without
+// fetching. The public admin client takes no IPv6 address, and asks for the metadata of every topic.
 declare module 'kafkajs/src/broker' {
   import type ConnectionPool from 'kafkajs/src/network/connectionPool';
 

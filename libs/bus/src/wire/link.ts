@@ -3,8 +3,9 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { WalbusError } from '@walbus/errors';
 import { BROKER, BROKER_FORM } from '@walbus/records';
-import { securityFor } from '../security';
+import type { Security } from '../security';
 import { type Broker, Connections } from './connections';
+import { Coordinator } from './coordinator';
 import { CODES, type Failure, Refusal, explainFailure, lostConnection, refusal } from './errors';
 import {
   type Address,
@@ -37,9 +38,12 @@ export class Link {
   private readonly coordinators = new Map<string, Address>();
   private advertised: Address[] = [];
 
-  constructor(private readonly brokers: string[]) {
+  constructor(
+    private readonly brokers: string[],
+    security: Security,
+  ) {
     this.seeds = brokers.map((_, i) => addressOf(brokers[(this.seed + i) % brokers.length]!));
-    this.connections = new Connections(securityFor(brokers), () => {
+    this.connections = new Connections(security, () => {
       if (!this.broken) firstSeed = Math.max(firstSeed, this.seed + 1);
       this.close();
     });
@@ -100,10 +104,10 @@ export class Link {
     return found.leaders;
   }
 
-  async coordinator(groupId: string): Promise<Broker> {
+  async coordinator(groupId: string): Promise<Coordinator> {
     const address = this.coordinators.get(groupId) ?? (await this.findCoordinator(groupId));
     this.coordinators.set(groupId, address);
-    return this.connect(address);
+    return new Coordinator(await this.connect(address), groupId);
   }
 
   /** One that is connected already, or else the first that can be reached. */

@@ -1,12 +1,13 @@
 import { randomUUID } from 'node:crypto';
 import { BatchWriter, readBatches } from '../batch';
 import { Bus } from '../bus';
+import { plainCluster } from '../cluster';
 import { Answer, array, int, int64, string } from './fields';
 import { LATEST, configsRequest, fetchRequest, metadataRequest, offsetRequest, produceRequest } from './requests';
 import { APIS, negotiate } from './versions';
 
 test('a real broker takes each version of each request, and its answer is read to the last byte', async () => {
-  const bus = new Bus([process.env.WALBUS_TEST_KAFKA]);
+  const bus = new Bus(plainCluster(process.env.WALBUS_TEST_KAFKA));
   const topic = randomUUID();
   async function inEachVersion(request) {
     const read = (answer, version) => {

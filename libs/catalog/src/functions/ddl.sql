@@ -90,9 +90,9 @@ BEGIN
   WITH gone AS (
     DELETE FROM walbus.table_sync t
     USING json_to_recordset(before) AS was (sub_id oid, nspname name, relname name, relid oid) LEFT JOIN walbus.name_of(was.relid) n ON true
-    WHERE (t.sub_id, t.nspname, t.relname) = (was.sub_id, was.nspname, was.relname) AND t.status = 'r'
+    WHERE (t.sub_id, t.nspname, t.relname) = (was.sub_id, was.nspname, was.relname)
       AND (n.nspname, n.relname) IS DISTINCT FROM (was.nspname, was.relname)
-    RETURNING jsonb_populate_record(t, jsonb_build_object('nspname', n.nspname, 'relname', n.relname)) AS renamed, n.relname
+    RETURNING jsonb_populate_record(t, jsonb_build_object('nspname', n.nspname, 'relname', n.relname, 'token', t.token + 1)) AS renamed, n.relname
   )
   SELECT array_agg(renamed) INTO moved FROM gone WHERE relname IS NOT NULL;
   INSERT INTO walbus.table_sync SELECT * FROM unnest(moved) ON CONFLICT DO NOTHING;

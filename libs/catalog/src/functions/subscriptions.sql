@@ -181,11 +181,20 @@ BEGIN
   RETURN walbus.revise_subscription(target.sub_id);
 END $$;
 
-CREATE OR REPLACE FUNCTION walbus.queue_copy(id oid, nspname name, relname name, replace boolean, mend boolean = false) RETURNS void LANGUAGE sql AS $$
-  INSERT INTO walbus.table_sync AS t (sub_id, nspname, relname, replace, mend) VALUES (id, nspname, relname, replace, mend)
-  ON CONFLICT ON CONSTRAINT table_sync_pkey
-  DO UPDATE SET status = 'i', mend = excluded.mend, token = t.token + 1, replace = excluded.replace OR t.replace AND t.status <> 'r',
-                flowing = NOT excluded.replace AND (t.status = 'r' OR t.flowing)
+-- The "request" event of apply's table sync. A test holds the two equal. "streamed" says that the stream may have written
+-- a table that has no state yet, so that it must go on doing so up to the snapshot.
+CREATE OR REPLACE FUNCTION walbus.queue_copy(
+  id oid, nspname name, relname name, replace boolean, mend boolean = false, streamed boolean = false
+) RETURNS void LANGUAGE sql AS $$
+  INSERT INTO walbus.table_sync AS t (sub_id, nspname, relname, replace, mend, flowing)
+  VALUES (id, nspname, relname, replace, mend, streamed AND NOT replace)
+  ON CONFLICT ON CONSTRAINT table_sync_pkey DO UPDATE
+  SET token = t.token + 1,
+      status = CASE WHEN excluded.replace THEN 'i' WHEN t.status IN ('c', 'u') THEN t.status
+                    WHEN t.status = 'd' AND t.flowing THEN 'u' ELSE 'i' END,
+      replace = excluded.replace OR t.replace AND t.status IN ('i', 'd'),
+      mend = CASE WHEN excluded.replace THEN excluded.mend ELSE t.mend AND t.status IN ('i', 'd') END,
+      flowing = NOT excluded.replace AND (t.flowing OR t.status NOT IN ('i', 'd'))
 $$;
 
 CREATE OR REPLACE FUNCTION walbus.alter_subscription_synchronize(subscription_name name, truncate boolean = false) RETURNS boolean
@@ -201,7 +210,7 @@ END $$;
 CREATE OR REPLACE FUNCTION walbus.alter_subscription_resynchronize_table(subscription_name name, relation regclass, truncate boolean = true)
 RETURNS boolean LANGUAGE sql AS $$
   SELECT walbus.check_given('relation', relation), walbus.check_given('truncate', $3);
-  SELECT walbus.queue_copy((walbus.subscription_named(subscription_name)).sub_id, nspname, relname, $3)
+  SELECT walbus.queue_copy((walbus.subscription_named(subscription_name)).sub_id, nspname, relname, $3, streamed := true)
   FROM walbus.source_of((walbus.subscription_named(subscription_name)).sub_id, relation);
   SELECT true;
 $$;

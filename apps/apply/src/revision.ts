@@ -1,0 +1,80 @@
+// The jobs of one revision of a subscription. Its settings stay as they are; only its state moves on.
+import { EventEmitter, once } from 'node:events';
+import type { WalbusError } from '@walbus/errors';
+import type { Session } from '@walbus/postgres';
+import { type Attempt, type Work, supervise } from '@walbus/service';
+import {
+  Lessons,
+  Link,
+  Peers,
+  type Subscriber,
+  type Subscription,
+  clearProblem,
+  copyTables,
+  prepare,
+  recordProblem,
+} from '@walbus/subscriber';
+import { followLane } from './lane';
+import { keepReporting } from './reporter';
+import { confirmCommits } from './standby';
+
+type Job = (link: Link, attempt: Attempt, lessons: Lessons) => Promise<void>;
+
+export class Revision {
+  private readonly peers = new Peers();
+  private readonly events = new EventEmitter<{ read: [] }>();
+
+  constructor(
+    private readonly subscriber: Subscriber,
+    private subscription: Subscription,
+    private readonly lease: Session,
+  ) {}
+
+  /** Takes the subscription as it has just been read, and gives the jobs that should run now, by name. */
+  *jobsFor(subscription: Subscription): Generator<[part: string, Work]> {
+    const { peers, lease } = this;
+    const { stage, enabled, prepared, hasCopyWork, dsn, lanes, brokers } = (this.subscription = subscription);
+    this.events.emit('read');
+    if (stage !== 'new' && this.subscriber.clusters.of(brokers))
+      yield this.job('reports', 'logged', (link, attempt) =>
+        keepReporting(link, peers.durability, lease, this.readings(attempt.signal), attempt),
+      );
+    if (!enabled) return;
+    if (!prepared) return yield this.job('start', 'recorded', prepare);
+    if (hasCopyWork)
+      yield this.job('copy', 'recorded', (link, attempt, lessons) => copyTables(link, peers, lessons, attempt));
+    if (stage === 'ready' && dsn)
+      yield this.job('synchronous commit', 'logged', (link, attempt) =>
+        confirmCommits(link, peers.durability, lease, attempt),
+      );
+    for (const lane of Object.keys(lanes))
+      yield this.job(`lane ${lane}`, 'recorded', (link, attempt, lessons) =>
+        followLane({ link, peers, lane, lessons }, attempt),
+      );
+  }
+
+  /** A failure that is recorded shows in the subscription's status. */
+  private job(part: string, failures: 'recorded' | 'logged', job: Job): [string, Work] {
+    const work: Work = (signal) => {
+      const lessons = new Lessons();
+      const log = this.subscriber.log.child({ subscription: this.subscription.name, part });
+      const onOutcome = failures === 'recorded' ? (error?: WalbusError) => this.record(part, error) : undefined;
+      return supervise({ log, signal, onOutcome }, (attempt) =>
+        job(new Link(this.subscriber, this.subscription), attempt, lessons),
+      );
+    };
+    return [part, work];
+  }
+
+  private record(part: string, error?: WalbusError): Promise<void> {
+    const { subscription, lease } = this;
+    if (!error) return clearProblem(lease, subscription.id, part);
+    this.subscriber.metrics.errors.inc({ subscription: subscription.name });
+    return recordProblem(lease, subscription, part, error);
+  }
+
+  /** Gives the subscription as it is now, and again each time that it is read. */
+  private async *readings(signal: AbortSignal): AsyncGenerator<Subscription, void> {
+    for (; ; await once(this.events, 'read', { signal })) yield this.subscription;
+  }
+}

@@ -1,0 +1,59 @@
+// What the command line does with a subscriber's subscriptions, beside a running apply.
+import type { Clusters } from '@walbus/bus';
+import { SAFE_PATH, localNode } from '@walbus/catalog';
+import { WalbusError } from '@walbus/errors';
+import { type Session, connect } from '@walbus/postgres';
+import { createLog } from '@walbus/service';
+import { Registry } from 'prom-client';
+import { Link, type Subscriber } from './link';
+import { createMetrics } from './metrics';
+import { readSubscriptions } from './store/subscriptions';
+import { checkReplicating } from './verify/alignment';
+import { undoScript } from './verify/undo';
+import { type VerifyOptions, verifyLane } from './verify/verify';
+
+interface Options {
+  database: string;
+  subscription?: string;
+  clusters: Clusters;
+}
+
+async function open({ database, subscription, clusters }: Options, job: string): Promise<[Session, Link[]]> {
+  const session = await connect(database, { name: `walbus ${job}`, settings: SAFE_PATH });
+  await localNode(session);
+  if (subscription) await session.run('SELECT walbus.subscription_named($1)', [subscription]);
+  const chosen = (await readSubscriptions(session)).filter(({ name }) => name === (subscription ?? name));
+  if (chosen.length === 0) throw new WalbusError('this node has no subscription', 'Give the subscriber as --database.');
+  const subscriber: Subscriber = {
+    database,
+    clusters,
+    synchronousCommit: 'local',
+    metrics: createMetrics(new Registry()),
+    log: createLog(job, 'error'),
+  };
+  return [session, chosen.map((each) => new Link(subscriber, each))];
+}
+
+export async function verifySubscriptions(options: Options & VerifyOptions): Promise<void> {
+  const [session, links] = await open(options, 'verify');
+  for (const link of links) {
+    const { name, dsn, lanes } = link.subscription;
+    if (!dsn)
+      throw new WalbusError(
+        `subscription ${name} has no provider_dsn to compare with`,
+        'Name another with --subscription.',
+      );
+    await checkReplicating(link, session);
+    for (const lane of Object.keys(lanes)) await verifyLane(link, lane, options);
+  }
+}
+
+export async function* undoHeld(options: Options): AsyncGenerator<string> {
+  const [session, links] = await open(options, 'undo');
+  const held = links.filter(({ subscription }) => subscription.held);
+  if (held.length === 0)
+    throw new WalbusError('no transaction is held here', 'Only one that max_deleted_rows has stopped can be undone.');
+  if (held.length > 1)
+    throw new WalbusError('several subscriptions hold a transaction', 'Name one with --subscription.');
+  yield* undoScript(held[0]!, session);
+}

@@ -1,0 +1,66 @@
+// max_deleted_rows: a transaction that removes too much waits for a person, while the subscriber still has the rows.
+import { WalbusError } from '@walbus/errors';
+import { type Lsn, tableLabel } from '@walbus/records';
+import { TransactionError } from '../plan/errors';
+import type { Filter, Item, Parsed } from '../plan/pipeline';
+import { type HeldTransaction, readHeld, storeHeld } from '../store/held-transactions';
+import type { OpenFilter } from './scope';
+
+const DROPS = /\bdrop\s+(table|schema)\b/i;
+
+type Stopped = Omit<HeldTransaction, 'revision'>;
+
+function heldError({ sequences, reason }: Stopped): TransactionError {
+  const hint = 'Let it through with walbus.release_transaction(). If it was a mistake, run "walbus undo" first.';
+  return new TransactionError(sequences, new WalbusError(`it is held, because it ${reason}`, hint));
+}
+
+export class DeleteGuard implements Filter {
+  private deletes = 0;
+  private otherReason: string | undefined;
+
+  constructor(
+    private readonly maxDeletedRows: number,
+    private readonly released: Lsn | undefined,
+    private readonly record: (stopped: Stopped) => Promise<void>,
+  ) {}
+
+  *take(slice: Parsed): Generator<Item> {
+    if (slice.lsn === this.released) return yield slice;
+    if (slice.first) [this.deletes, this.otherReason] = [0, undefined];
+    const passedSoFar = !slice.first && !this.isStopped();
+    this.count(slice);
+    if (!this.isStopped()) return yield slice;
+    if (passedSoFar) yield { kind: 'abort' };
+    // It is read to its end, where its sequence number shows.
+    if (!slice.last) return;
+    const reason = this.otherReason ?? `deletes ${this.deletes} rows, and max_deleted_rows is ${this.maxDeletedRows}`;
+    const stopped = { lsn: slice.lsn, sequences: slice.sequences, reason };
+    yield { kind: 'wait', until: () => this.record(stopped).then(() => Promise.reject(heldError(stopped))) };
+  }
+
+  private isStopped(): boolean {
+    return this.deletes > this.maxDeletedRows || this.otherReason !== undefined;
+  }
+
+  private count({ changes, transaction }: Parsed): void {
+    for (const change of changes) {
+      if (change.op === 'delete') this.deletes++;
+      else if (change.op === 'truncate' || change.op === 'truncate_partition')
+        this.otherReason ??= `truncates table ${tableLabel(change)}`;
+      else if (change.op === 'ddl' && transaction.ddl && DROPS.test(change.sql))
+        this.otherReason ??= 'drops a table or a schema';
+    }
+  }
+}
+
+export const openDeleteGuard: OpenFilter = async ({ link, session, reader }) => {
+  const { maxDeletedRows, revision } = link.subscription;
+  if (maxDeletedRows === null) return undefined;
+  const held = await readHeld(session, reader);
+  // A large transaction is not to be read again and again while it is held.
+  if (held?.revision === revision && !held.released) throw heldError(held);
+  return new DeleteGuard(maxDeletedRows, held?.released ? held.lsn : undefined, (stopped) =>
+    storeHeld(session, reader, { ...stopped, revision }),
+  );
+};

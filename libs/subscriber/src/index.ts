@@ -1,0 +1,18 @@
+export { undoHeld, verifySubscriptions } from './commands';
+export { Link, type Subscriber } from './link';
+export { type Metrics, createMetrics } from './metrics';
+export { Lessons } from './plan/lessons';
+export type { Durability } from './plan/peers';
+export type { Subscription } from './plan/subscription';
+export { Peers, type Reading, readLane } from './read/reader';
+export * from './store/reports';
+export {
+  clearProblem,
+  flushEarlierCommits,
+  readSubscriptions,
+  recordProblem,
+  storeClockSkew,
+} from './store/subscriptions';
+export { copyTables } from './sync/copier';
+export { prepare } from './sync/prepare';
+export type { Verdict } from './verify/verify';

@@ -1,0 +1,263 @@
+// The row path: changes in their order. Each first tries the statement that does it when nothing is in the way, many
+// in one round trip. If one of them touches no row, all are taken back and go one by one: we look at what is there,
+// and resolve the conflict.
+import { setImmediate as yieldTurn } from 'node:timers/promises';
+import { WalbusError, explain } from '@walbus/errors';
+import { type Session, type Statement, identifier, identifiers } from '@walbus/postgres';
+import {
+  type Delete,
+  type Insert,
+  type Row,
+  type RowChange,
+  type Slice,
+  type SliceIn,
+  type Update,
+  isRowChange,
+  parsed,
+  sizeOf,
+  tableLabel,
+} from '@walbus/records';
+import { type ConflictType, resolve } from '../plan/resolver';
+import type { ConflictLog } from '../store/conflicts';
+import type { Origin } from './origin';
+import {
+  type Condition,
+  FirstTries,
+  type Found,
+  Parameters,
+  assignment,
+  clashes,
+  firstTry,
+  identity,
+  insertion,
+} from './row-statements';
+import { MissingTable, type Table, type Tables } from './tables';
+import { transform } from './transform';
+import { APPLICATION_PATH, CHECK_SESSION, OWN_PATH, firstRowAs } from './user-code';
+
+const PIPELINED = 500;
+/** A large batch would swell as objects, so it is parsed this many changes at a time. */
+const GROUP_CHANGES = 1000;
+
+interface Placed {
+  slice: Slice;
+  change: RowChange;
+}
+
+const placed = (slice: SliceIn['rows']): Placed[] =>
+  parsed(slice).flatMap((each) => each.changes.filter(isRowChange).map((change) => ({ slice: each, change })));
+
+function* inGroups(slices: SliceIn['rows'][]): Generator<Placed[]> {
+  let [from, size] = [0, 0];
+  for (const [at, slice] of slices.entries()) {
+    if ((size += sizeOf(slice)) < GROUP_CHANGES && at < slices.length - 1) continue;
+    yield slices.slice(from, at + 1).flatMap(placed);
+    [from, size] = [at + 1, 0];
+  }
+}
+
+export class RowError extends WalbusError {
+  constructor(
+    readonly slice: Slice,
+    change: RowChange,
+    readonly reason: unknown,
+  ) {
+    const { message, hint, transient } = explain(reason);
+    const named = reason instanceof MissingTable || message.includes(tableLabel(change));
+    super(named ? message : `${change.op} on table ${tableLabel(change)}: ${message}`, hint, transient);
+  }
+}
+
+/** Says whether each statement touched one row. If not, the caller takes back what `opening` began. */
+async function touchOneEach(session: Session, opening: string, statements: Statement[]): Promise<boolean> {
+  const counts = await session.pipeline([{ text: opening }, ...statements]).catch((error: Error) => {
+    if (explain(error).transient) throw error;
+  });
+  return counts?.slice(1).every((count) => count === 1) === true;
+}
+
+export class RowPath {
+  private readonly tries: FirstTries;
+
+  constructor(
+    private readonly session: Session,
+    private readonly tables: Tables,
+    private readonly origin: Origin,
+    private readonly conflicts: ConflictLog,
+  ) {
+    this.tries = new FirstTries(origin.writtenByProvider);
+  }
+
+  /** Writes the changes that are wanted, and gives how many those were. */
+  async write(slices: SliceIn['rows'][], wanted: (change: RowChange) => boolean): Promise<number> {
+    let written = 0;
+    for (const group of inGroups(slices)) {
+      const changes = group.filter(({ change }) => wanted(change));
+      await this.writeAll(changes);
+      written += changes.length;
+    }
+    return written;
+  }
+
+  /** Sends BEGIN, `first`, a check that the tables are as we know them, and every change's first try, in one round trip. */
+  async beginWith(first: Statement, slices: SliceIn['rows'][]): Promise<'written' | 'failed' | 'not tried'> {
+    const changes = slices.flatMap(placed);
+    const names = changes.map(({ change }) => change);
+    const unchanged = this.tables.unchanged(names);
+    const tries = unchanged ? this.triesFrom(changes, 0) : [];
+    if (!unchanged || tries.length < changes.length) return 'not tried';
+    const writes = this.tables.needPath(names) ? [{ text: APPLICATION_PATH }, ...tries, { text: OWN_PATH }] : tries;
+    return (await touchOneEach(this.session, 'BEGIN', [first, unchanged, ...writes])) ? 'written' : 'failed';
+  }
+
+  private async writeAll(changes: Placed[]): Promise<void> {
+    let next = this.triesFrom(changes, 0);
+    for (let at = 0; at < changes.length;) {
+      const taken = changes.slice(at, (at += Math.max(next.length, 1)));
+      const trying = next.length > 0 && this.tryAll(next);
+      // The next ones are made while the server works.
+      [next] = await Promise.all([yieldTurn().then(() => this.triesFrom(changes, at)), trying]);
+      if (!(await trying)) for (const { slice, change } of taken) await this.writeOne(slice, change);
+    }
+  }
+
+  /** Stops before the first change that has no first try, or cannot be written at all. */
+  private triesFrom(changes: Placed[], from: number): Statement[] {
+    const statements: Statement[] = [];
+    try {
+      for (let at = from; at < changes.length && statements.length < PIPELINED; at++) {
+        const { change } = changes[at]!;
+        const table = this.tables.transformOf(change) ? undefined : this.tables.get(change);
+        const statement = table && this.tries.of(table, table.stamped(change));
+        if (!statement) break;
+        statements.push(statement);
+      }
+    } catch {
+      // `writeOne` raises it again, with its place.
+    }
+    return statements;
+  }
+
+  private async tryAll(statements: Statement[]): Promise<boolean> {
+    const done = await touchOneEach(this.session, 'SAVEPOINT tries', statements);
+    await this.session.run(done ? 'RELEASE tries' : `ROLLBACK TO tries; RELEASE tries; ${CHECK_SESSION}`);
+    return done;
+  }
+
+  private async writeOne(slice: Slice, given: RowChange): Promise<void> {
+    try {
+      const name = this.tables.transformOf(given);
+      if (name) return await transform(this.session, name, this.tables.subscription.provider, given);
+      const table = this.tables.get(given);
+      const change = table.stamped(given);
+      if (change.op === 'insert') await this.insert(table, slice, change);
+      else if (change.op === 'update') await this.update(table, slice, change);
+      else await this.delete(table, slice, change);
+    } catch (error) {
+      throw new RowError(slice, given, error);
+    }
+  }
+
+  private async insert(table: Table, slice: Slice, change: Insert): Promise<void> {
+    const { row } = change;
+    const insert = (statement: Condition): Promise<boolean> => this.run(table, statement, Object.keys(row));
+    if (!table.triggers && (await insert(insertion(table, row, clashes(table, row))))) return;
+    for (const clash of clashes(table, row)) {
+      const found = await this.find(table, clash);
+      if (!found) continue;
+      if (await this.remoteWins(slice, change, 'insert_exists', found)) await this.overwrite(table, found, row);
+      return;
+    }
+    // What was in the way may have been deleted while we waited for it. Now only a trigger can turn the row away.
+    await insert(insertion(table, row));
+  }
+
+  private async update(table: Table, slice: Slice, change: Update): Promise<void> {
+    const found = await this.tryOrFind(table, change);
+    if (found === 'done') return;
+    if (!found) return this.conflicts.record(slice, change, 'update_missing', 'skip', null);
+    if (found.writtenByProvider || (await this.remoteWins(slice, change, 'update_differs', found)))
+      await this.overwrite(table, found, change.row);
+  }
+
+  private async delete(table: Table, slice: Slice, change: Delete): Promise<void> {
+    const found = await this.tryOrFind(table, change);
+    if (found === 'done') return;
+    if (found) await this.run(table, (parameters) => `DELETE FROM ${table.only} AS t WHERE ${parameters.at(found)}`);
+    else await this.conflicts.record(slice, change, 'delete_missing', 'skip', null);
+  }
+
+  /**
+   * A trigger that turns the change away must not be asked twice, so with triggers we look first. A statement that has
+   * waited for a row cannot see the one that replaced it, so there is always a second look.
+   */
+  private async tryOrFind(table: Table, change: Update | Delete): Promise<Found | 'done' | undefined> {
+    const look = (): Promise<Found | undefined> => this.find(table, identity(table, change));
+    const statement = table.triggers ? undefined : firstTry(table, change, this.origin.writtenByProvider);
+    if (!statement) return (await look()) ?? look();
+    return (await this.run(table, statement)) ? 'done' : look();
+  }
+
+  private async remoteWins(slice: Slice, change: Insert | Update, type: ConflictType, found: Found): Promise<boolean> {
+    const { policy, node, provider } = this.tables.subscription;
+    const local = { node: found.origin ?? node, time: found.time ?? '' };
+    const winner = resolve(policy, local, { node: provider, time: slice.transaction.time });
+    if (winner === 'stop') {
+      const what =
+        type === 'insert_exists'
+          ? 'the subscriber has a row with that key already'
+          : 'the row was changed on the subscriber';
+      throw new WalbusError(
+        `conflict: ${what}`,
+        'Mend that row, or choose another conflict_resolution with walbus.alter_subscription().',
+      );
+    }
+    const wins = winner === 'remote';
+    // Values that the update left alone did not come with it, so the row may now differ from the provider's.
+    const applied = change.op === 'update' && change.unchanged ? 'apply_remote_partial' : 'apply_remote';
+    await this.conflicts.record(slice, change, type, wins ? applied : 'keep_local', found.row);
+    return wins;
+  }
+
+  private async overwrite(table: Table, found: Found, row: Row): Promise<void> {
+    const at: Condition = (parameters) => parameters.at(found);
+    const fixed = table.writable(Object.keys(row)).filter((column) => column.fixed);
+    const keepsFixed =
+      fixed.length === 0 ||
+      (await this.run(
+        table,
+        (parameters) => `SELECT FROM ${table.only} AS t WHERE ${at(parameters)} AND ${parameters.match(fixed, row)}`,
+      ));
+    if (keepsFixed) return void (await this.run(table, assignment(table, row, at)));
+
+    // An identity column that is generated always takes a given value only in an insert.
+    const columns = table.writable([...table.columns.keys()]);
+    await this.run(table, (parameters) => {
+      const values = columns.map((column) =>
+        Object.hasOwn(row, column.name) ? parameters.of(column, row) : `gone.${identifier(column.name)}`,
+      );
+      return `WITH gone AS (DELETE FROM ${table.only} AS t WHERE ${at(parameters)} RETURNING *)
+              INSERT INTO ${table.name} (${identifiers(columns.map(({ name }) => name))}) OVERRIDING SYSTEM VALUE
+              SELECT ${values.join(', ')} FROM gone`;
+    });
+  }
+
+  private async find(table: Table, where: Condition): Promise<Found | undefined> {
+    const parameters = new Parameters();
+    const { writtenByProvider, authorship } = this.origin;
+    const text = `SELECT t.tableoid, t.ctid, ${table.asRecord('t')}::text AS row, ${writtenByProvider} AS "writtenByProvider", ${authorship}
+                  FROM ${table.only} AS t WHERE ${where(parameters)} LIMIT 1 FOR UPDATE`;
+    const { rows } = await this.session.prepared<{ found: Found | null }>(
+      firstRowAs(table.writer(), text),
+      parameters.values,
+    );
+    return rows[0]?.found ?? undefined;
+  }
+
+  /** Whether the statement touched a row. */
+  private async run(table: Table, build: Condition, inserted?: string[]): Promise<boolean> {
+    const parameters = new Parameters();
+    const text = table.guarded(build(parameters), inserted);
+    return (await this.session.prepared(text, parameters.values)).rowCount !== 0;
+  }
+}

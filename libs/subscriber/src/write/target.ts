@@ -1,0 +1,115 @@
+// A session that writes replicated changes on the subscriber, and its transaction.
+import type { Session } from '@walbus/postgres';
+import { type Lsn, type SliceIn, type TableName, sizeOf, tableKey } from '@walbus/records';
+import type { Link } from '../link';
+import type { Durability } from '../plan/peers';
+import { ConflictLog } from '../store/conflicts';
+import type { StoredProgress } from '../store/progress';
+import { BulkPath } from './bulk';
+import { Origin } from './origin';
+import { replicaSession, tagOrigin } from './replica';
+import { RowPath } from './row';
+import { Tables } from './tables';
+import { CHECK_SESSION, RUN_DEFERRED, withApplicationPath } from './user-code';
+
+/** Below this many changes, the bulk path's savepoint costs more round trips than it saves. */
+const BULK_FROM = 6;
+const ONE_TRIP_UP_TO = 30;
+
+type Rows = SliceIn['rows'];
+
+const sizeOfAll = (slices: Rows[]): number => slices.reduce((sum, slice) => sum + sizeOf(slice), 0);
+
+const tablesIn = (slice: Rows): TableName[] =>
+  slice.form === 'objects' ? slice.changes.filter((change) => 'table' in change) : slice.rows.map(({ shape }) => shape);
+
+export class Target {
+  /** True if most of the latest rows took the row path. The next will probably do so too. */
+  rowByRow = false;
+  readonly tables: Tables;
+  readonly conflicts: ConflictLog;
+  private readonly bulk: BulkPath;
+  private readonly row: RowPath;
+  private begun = false;
+
+  private constructor(
+    readonly link: Link,
+    readonly session: Session,
+    private readonly origin: Origin,
+    private readonly durability: Durability | undefined,
+  ) {
+    const { subscription, metrics, log } = link;
+    this.tables = new Tables(session, subscription, true);
+    this.conflicts = new ConflictLog(session, subscription.name, metrics);
+    this.bulk = new BulkPath(session, this.tables, origin, log);
+    this.row = new RowPath(session, this.tables, origin, this.conflicts);
+  }
+
+  static async open(link: Link, signal: AbortSignal, durability?: Durability): Promise<Target> {
+    // Rows are found by key. A plan made while a table was small must not go on scanning it.
+    const planning = { enable_seqscan: 'off', plan_cache_mode: 'force_generic_plan' };
+    const settings = { ...planning, synchronous_commit: link.subscriber.synchronousCommit };
+    const session = await replicaSession(link, signal, settings);
+    return new Target(link, session, await Origin.open(session, link.subscription), durability);
+  }
+
+  /** Several readers may join one transaction. */
+  async begin(progress: StoredProgress): Promise<void> {
+    await progress.lock(this.session, this.begun ? '' : 'BEGIN;');
+    this.begun = true;
+  }
+
+  /** Begins a transaction that no reader's progress is part of. */
+  async beginCopy(): Promise<void> {
+    await this.session.run(`BEGIN; SET LOCAL enable_seqscan = on; ${tagOrigin(this.link.subscription.provider)}`);
+  }
+
+  async commit(lsn: Lsn, time: string): Promise<void> {
+    const flush = this.durability?.synchronous ? [{ text: 'SET LOCAL synchronous_commit = local' }] : [];
+    const deferred = this.tables.runCode ? [{ text: RUN_DEFERRED }] : [];
+    await this.session.pipeline([...deferred, ...flush, ...this.origin.commit(lsn, time)]);
+    this.begun = false;
+    this.conflicts.committed();
+  }
+
+  async rollback(): Promise<void> {
+    await this.session.run(`ROLLBACK; ${CHECK_SESSION}`);
+    this.begun = false;
+    this.conflicts.forget();
+  }
+
+  /**
+   * Under a light load, round trips are most of the lag. So this tries to begin a transaction, store the progress and
+   * write a few rows in one. If it says that it could not, nothing has happened.
+   */
+  async writeInOneTrip(slices: Rows[], progress: StoredProgress, origin: string): Promise<boolean> {
+    const total = sizeOfAll(slices);
+    const outcome = total <= ONE_TRIP_UP_TO ? await this.row.beginWith(progress.storing(origin), slices) : 'not tried';
+    if (outcome === 'failed') await this.rollback();
+    if (outcome !== 'written') return false;
+    progress.stored();
+    this.count('ordered', total);
+    return true;
+  }
+
+  /** The slices hold nothing but rows. Each table takes the bulk path if it can, and the row path otherwise. */
+  async writeRows(slices: Rows[]): Promise<void> {
+    const total = sizeOfAll(slices);
+    if (total === 0) return;
+    const byTable = total >= BULK_FROM ? this.bulk.groupByTable(slices) : undefined;
+    const names = byTable ? [...byTable.values()].map((rows): TableName => rows[0]!.shape) : slices.flatMap(tablesIn);
+    await this.tables.refresh(names);
+    const singly = await withApplicationPath(this.session, this.tables.needPath(names), async () => {
+      const done = byTable ? await this.bulk.write(byTable) : new Set<string>();
+      return done.size === byTable?.size ? 0 : this.row.write(slices, (change) => !done.has(tableKey(change)));
+    });
+    this.rowByRow = total >= BULK_FROM && singly * 2 > total;
+    this.count('ordered', singly);
+    this.count('set_based', total - singly);
+  }
+
+  /** The metric's labels name the row path `ordered` and the bulk path `set_based`. */
+  private count(path: 'ordered' | 'set_based', changes: number): void {
+    this.link.metrics.changes.inc({ subscription: this.link.subscription.name, path }, changes);
+  }
+}

@@ -1,0 +1,65 @@
+// Emptying tables, and the part of one that a partition held on the provider.
+import { sqlState } from '@walbus/errors';
+import type { Session } from '@walbus/postgres';
+import type { TableName } from '@walbus/records';
+import type { Table } from './tables';
+import type { Target } from './target';
+import { transform } from './transform';
+import { APPLICATION_PATH, CHECK_SESSION, OWN_PATH, RUN_DEFERRED, asRole, withApplicationPath } from './user-code';
+
+const STILL_REFERENCED = '0A000';
+
+const deleteAll = (session: Session, table: Table): Promise<unknown> =>
+  session.run(table.guarded(`DELETE FROM ${table.only} WHERE ${table.scope}`));
+
+/** Never with CASCADE: a table that only the subscriber has keeps its rows. */
+export async function truncate({ session, tables }: Target, names: TableName[]): Promise<void> {
+  await tables.refresh(names);
+  // PostgreSQL truncates no table that has triggers waiting.
+  await session.run(RUN_DEFERRED);
+  await withApplicationPath(session, tables.needPath(names), async () => {
+    const whole: Table[] = [];
+    for (const name of names) {
+      const called = tables.transformOf(name);
+      if (called) await transform(session, called, tables.subscription.provider);
+      else if (tables.get(name).stamp) await deleteAll(session, tables.get(name));
+      else whole.push(tables.get(name));
+    }
+    // Tables that refer to each other can only go in one statement, so they are parted by owner only if they must be.
+    const apart = whole.some((table) => table.writer() !== undefined);
+    const roleOf = (table: Table): number | undefined => (apart ? table.untrustedOwner : undefined);
+    for (const role of new Set(whole.map(roleOf)))
+      await truncateAs(
+        session,
+        role,
+        whole.filter((table) => roleOf(table) === role),
+      );
+  });
+}
+
+async function truncateAs(session: Session, role: number | undefined, tables: Table[]): Promise<void> {
+  const statement = `TRUNCATE ${tables.map(({ only }) => only).join(', ')}`;
+  try {
+    await session.run(
+      `SAVEPOINT truncating; ${role === undefined ? statement : asRole(role, statement)}; RELEASE truncating`,
+    );
+  } catch (error) {
+    if (sqlState(error) !== STILL_REFERENCED) throw error;
+    await session.run(`ROLLBACK TO truncating; RELEASE truncating; ${CHECK_SESSION}`);
+    for (const table of tables) await deleteAll(session, table);
+  }
+}
+
+export async function truncatePartition({ session, tables }: Target, name: TableName, bounds: string): Promise<void> {
+  await tables.refresh([name]);
+  const table = tables.get(name);
+  const statement = `DELETE FROM ${table.only} WHERE ${table.scope} AND (${bounds})`;
+  if (table.writer() !== undefined)
+    await withApplicationPath(session, true, () => session.prepared(table.guarded(statement), []));
+  else if (!table.runsCode) await session.prepared(statement, []);
+  else {
+    // The bounds are read under our own path. Triggers, which run later, get the application's.
+    await session.prepared(`${statement} AND (${APPLICATION_PATH})`, []);
+    await session.run(OWN_PATH);
+  }
+}
