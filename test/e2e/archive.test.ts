@@ -244,7 +244,7 @@ test('apply fills a gap from the archive and returns to Kafka; another runs from
   await subscriber.subscribe(provider, `archive_url := '${archive.url}'`);
   await subscriber.sql(`SELECT walbus.alter_subscription_disable('sub')`);
   const writing = churn(provider, 9);
-  await sleep(800);
+  await until('some rows', () => provider.value('SELECT count(*) >= 10 FROM t'));
   await walbus(['snapshot', '--database', provider.url, '--out', join(archive.dir, 'snapshot')]);
   await writing;
   const offset = String((await archive.caughtUp()).place.position.topics.default.offset);

@@ -285,3 +285,12 @@ testWith('python3-confluent-kafka')('the Python example agrees with the vectors 
     })),
   );
 });
+
+test('two clients in one process each keep their own topic prefix', async () => {
+  const sites = { east: await shop('--topic-prefix', 'east'), west: await shop('--topic-prefix', 'west') };
+  const streams = Object.entries(sites).map(([topicPrefix, site]) => open(site, { topicPrefix, sets: ['default'] }));
+  const taking = Promise.all(streams.map((stream) => take(2, stream)));
+  await insertEach(sites.east, 1, 2);
+  await insertEach(sites.west, 3, 4);
+  expect((await taking).map(ids)).toEqual([['1', '2'], ['3', '4']]);
+});

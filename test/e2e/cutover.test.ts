@@ -77,7 +77,10 @@ test('--force refuses while the provider answers, then drains Kafka and promotes
   await until('the decoder', () => provider.value('SELECT published_lsn >= $1 FROM walbus.lanes', [lsn]));
   await server.halt('crash');
   const forcing = force(variables);
-  await blocker.run('SELECT pg_sleep(2); COMMIT');
+  await until('the cutover to wait for apply', () =>
+    subscriber.value(`SELECT true FROM pg_stat_activity WHERE application_name = 'walbus cutover' AND query ~ 'reader_progress JOIN'`),
+  );
+  await blocker.run('COMMIT');
   expect(await forcing).toMatch(
     /takes writes. It has all that node \w+ committed before \d{4}-.*\nSequence public.t_id_seq was behind/,
   );

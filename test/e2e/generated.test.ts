@@ -26,10 +26,10 @@ test.each(Array.from({ length: to - from + 1 }, (_, i) => from + i))('seed %i', 
   for (const label of ['provider', 'batched', 'ordered', 'archived', 'copied']) sites.push(await world.site(label));
   const [provider, batched, ordered, archived, copied] = sites;
   const tables = schema.tables.map(({ name }) => name);
-  for (const site of [provider, batched, ordered, archived]) await site.sql(schema.sql);
-  await keepInOrder(ordered, tables);
+  for (const site of [provider, batched, ordered, archived]) await site.sql(`${schema.sql}; CREATE TABLE probe (id int PRIMARY KEY)`);
+  await keepInOrder(ordered, [...tables, 'probe']);
   await setOddly(...sites);
-  for (const { name, kind } of schema.tables) {
+  for (const { name, kind } of [...schema.tables, { name: 'probe' }]) {
     const set = kind === 'insert only' ? 'default_insert_only' : 'default';
     await provider.sql('SELECT walbus.replication_set_add_table($1, $2)', [set, name]);
   }
@@ -65,9 +65,11 @@ test.each(Array.from({ length: to - from + 1 }, (_, i) => from + i))('seed %i', 
       ]);
     expect(await site.sql('SELECT * FROM walbus.conflicts')).toEqual([]);
   }
-  for (const [site, path] of [
-    [batched, 'set_based'],
-    [ordered, 'ordered'],
-  ])
-    expect(await site.metric(site.apply, new RegExp(`changes_total.*${path}`))).toBeGreaterThan(0);
+  const changes = (site, path) => site.metric(site.apply, new RegExp(`changes_total.*${path}`));
+  expect(await changes(batched, 'set_based')).toBeGreaterThan(0);
+  // Small batches take the row path anywhere, so a backlog must show that this subscriber knows no other.
+  const before = [await changes(ordered, 'ordered'), await changes(ordered, 'set_based')];
+  await provider.sql('INSERT INTO probe SELECT generate_series(1, 100)');
+  await provider.delivered();
+  expect([await changes(ordered, 'ordered'), await changes(ordered, 'set_based')]).toEqual([before[0] + 100, before[1]]);
 });

@@ -172,8 +172,7 @@ test('a restored provider whose log has passed its old end, while the set was id
   await provider.decoder.stop();
   await provider.sql('INSERT INTO t VALUES (2)');
   provider.decoder = await provider.start('decoder');
-  await until('further tries', () => /after a restore/.test(provider.decoder.output));
-  await provider.sql('SELECT pg_sleep(3)');
+  await until('further tries', async () => (await provider.metric(provider.decoder, /errors_total/)) >= 5);
   await laneStops(provider, /after a restore[^]*lane reset/);
   await expectWayBack(pair, [1]);
 });

@@ -1,4 +1,3 @@
-import { setTimeout as sleep } from 'node:timers/promises';
 import { Kafka, until } from '@walbus/stack';
 import { expectEqual, useWorld } from '../support/world';
 
@@ -41,11 +40,15 @@ test('a subscription is disabled, enabled and dropped, and wait_slot_confirm_lsn
   await subscriber.sql(`SELECT walbus.alter_subscription_disable('sub', true)`);
   await provider.sql('INSERT INTO t VALUES (1)');
   const lsn = await provider.value('SELECT pg_current_wal_lsn()');
-  const waiting = (await provider.connect())
-    .run('SELECT walbus.wait_slot_confirm_lsn($1, NULL)', [slot])
-    .then(() => 'confirmed');
+  const waiter = await provider.connect();
+  const waiting = waiter.run('SELECT walbus.wait_slot_confirm_lsn($1, NULL)', [slot]);
   await until('Kafka to have it', () => provider.value('SELECT published_lsn >= $1 FROM walbus.lanes', [lsn]));
-  expect(await Promise.race([waiting, sleep(2000, 'waiting')])).toBe('waiting');
+  // The wait ends by what the decoder has read of the subscribers' reports, so it must outlast two more readings.
+  for (let readings = 0; readings < 2; readings++) {
+    const now = await provider.value('SELECT now()::text');
+    await until('a reading', () => provider.value('SELECT mirrored_through > $1 FROM walbus.report_mirror', [now]));
+  }
+  expect(await provider.value('SELECT state FROM pg_stat_activity WHERE pid = $1', [waiter.pid])).toBe('active');
   expect([(await subscriber.status()).status, await subscriber.contents('t')]).toEqual(['disabled', []]);
   expect(await provider.sql('SELECT node_name, enabled FROM walbus.subscribers')).toEqual([
     { node_name: subscriber.name, enabled: false },
@@ -180,7 +183,10 @@ test('a mesh of three has no echo', async () => {
   await settle().then(settle);
   const sequences = () => Promise.all(sites.map((site) => site.value('SELECT last_value FROM s')));
   const before = await sequences();
-  await sleep(1500).then(settle);
+  for (let rounds = 0; rounds < 2; rounds++) {
+    for (const site of sites) await site.sql('SELECT walbus.advance_sequences()');
+    await settle();
+  }
   expect(await sequences()).toEqual(before);
   for (const site of sites) {
     expect(await site.contents('t')).toEqual(['(0,changed)', `(1,${sites[1].name})`]);
@@ -225,12 +231,14 @@ test('a commit waits for a subscription that synchronous_standby_names names', a
   for (const [id, level] of ['remote_write', 'on', 'remote_apply'].entries()) {
     const [writer, blocker] = [await provider.connect({ synchronous_commit: level }), await subscriber.connect()];
     await blocker.run('BEGIN; LOCK t IN SHARE MODE');
-    const commit = writer.run('INSERT INTO t VALUES ($1)', [id]).then(() => 'committed');
+    const commit = writer.run('INSERT INTO t VALUES ($1)', [id]);
     await until('apply to wait', () =>
       subscriber.value(`SELECT true FROM pg_locks WHERE NOT granted AND relation = 't'::regclass`),
     );
     await provider.sql('INSERT INTO outside VALUES (0)');
-    expect(await Promise.race([commit, sleep(300, 'waiting')])).toBe('waiting');
+    const later = await provider.value('SELECT pg_current_wal_lsn()');
+    await until('a later mark', () => provider.value('SELECT published_lsn >= $1 FROM walbus.lanes', [later]));
+    expect(await provider.value('SELECT wait_event FROM pg_stat_activity WHERE pid = $1', [writer.pid])).toBe('SyncRep');
     await blocker.run('COMMIT');
     await commit;
     expect(await subscriber.value('SELECT max(id) FROM t')).toBe(id);

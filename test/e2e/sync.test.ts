@@ -249,7 +249,11 @@ describe('DDL', () => {
                         SELECT walbus.replicate_ddl_command('ALTER TABLE public.bulk RENAME a TO b; ALTER TABLE public.t RENAME v TO w');
                         INSERT INTO bulk (b) VALUES (0); INSERT INTO t (w) VALUES (3)`);
     await until('the main lane to pass the stuck one', () => subscriber.value('SELECT true FROM t'));
-    await sleep(500);
+    await until('the main lane to come to the DDL', () =>
+      subscriber.value(
+        `SELECT true FROM pg_stat_activity WHERE datname = current_database() AND state = 'idle' AND query ~ 'lane_name = .main.*FOR NO KEY UPDATE$'`,
+      ),
+    );
     expect(await subscriber.column('SELECT v FROM t')).toEqual([1]);
     await subscriber.apply.crash();
     await blocker.run('COMMIT');

@@ -6,7 +6,6 @@ import { printable } from './columns';
 
 interface Options {
   database: string;
-  clusters: Clusters;
   subscription?: string;
   table?: string[];
   repair?: boolean;

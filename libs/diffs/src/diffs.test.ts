@@ -76,10 +76,12 @@ test('full, merged and simplified diffs give the same rows', async () => {
     for (const [i, change] of changes.entries()) {
       texts.at(-1).push(
         formatLine({
+          form: 'objects',
           transaction,
           lsn: BigInt(i + 1),
           changes: [change],
           first: true,
+          last: true,
           sequences: [{ set: 'a', offset: i }],
         }),
       );

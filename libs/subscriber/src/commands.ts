@@ -1,8 +1,9 @@
 // What the command line does with a subscriber's subscriptions, beside a running apply.
-import type { Clusters } from '@walbus/bus';
+import { Clusters } from '@walbus/bus';
 import { SAFE_PATH, localNode } from '@walbus/catalog';
 import { WalbusError } from '@walbus/errors';
 import { type Session, connect } from '@walbus/postgres';
+import { TopicNames } from '@walbus/records';
 import { createLog } from '@walbus/service';
 import { Registry } from 'prom-client';
 import { Link, type Subscriber } from './link';
@@ -15,7 +16,8 @@ import { type VerifyOptions, verifyLane } from './verify/verify';
 interface Options {
   database: string;
   subscription?: string;
-  clusters: Clusters;
+  /** Only an undo reads Kafka. */
+  clusters?: Clusters;
 }
 
 async function open({ database, subscription, clusters }: Options, job: string): Promise<[Session, Link[]]> {
@@ -26,7 +28,7 @@ async function open({ database, subscription, clusters }: Options, job: string):
   if (chosen.length === 0) throw new WalbusError('this node has no subscription', 'Give the subscriber as --database.');
   const subscriber: Subscriber = {
     database,
-    clusters,
+    clusters: clusters ?? new Clusters([], [], new TopicNames()),
     synchronousCommit: 'local',
     metrics: createMetrics(new Registry()),
     log: createLog(job, 'error'),
