@@ -292,5 +292,8 @@ test('two clients in one process each keep their own topic prefix', async () => 
   const taking = Promise.all(streams.map((stream) => take(2, stream)));
   await insertEach(sites.east, 1, 2);
   await insertEach(sites.west, 3, 4);
-  expect((await taking).map(ids)).toEqual([['1', '2'], ['3', '4']]);
+  expect((await taking).map(ids)).toEqual([
+    ['1', '2'],
+    ['3', '4'],
+  ]);
 });

@@ -11,7 +11,9 @@ const merge = (subscriber, table = 't') =>
   subscriber.sql(`SELECT walbus.alter_subscription_resynchronize_table('sub', $1, false)`, [table]);
 const replace = (subscriber) => subscriber.sql(`SELECT walbus.alter_subscription_resynchronize_table('sub', 't')`);
 const reaches = (subscriber, status) =>
-  until(`status ${status}`, () => subscriber.value(`SELECT status = $1 FROM walbus.show_subscription_table('sub', 't')`, [status]));
+  until(`status ${status}`, () =>
+    subscriber.value(`SELECT status = $1 FROM walbus.show_subscription_table('sub', 't')`, [status]),
+  );
 
 async function expectCopied(pair, ...tables) {
   await pair.provider.delivered();
@@ -23,7 +25,7 @@ async function expectCopied(pair, ...tables) {
 function keepWriting(provider, settings, statement) {
   let [running, n] = [true, 1000];
   const writers = [0, 1].map(async () => {
-    for (const session = await provider.connect(settings); running; ) await session.run(statement(++n));
+    for (const session = await provider.connect(settings); running;) await session.run(statement(++n));
   });
   return { stop: () => ((running = false), Promise.all(writers)) };
 }
@@ -79,9 +81,13 @@ describe('under synchronous commit', () => {
     const blocker = await subscriber.connect();
     await blocker.run('BEGIN; LOCK t');
     await replace(subscriber);
-    await until('the copy to wait', () => subscriber.value(`SELECT true FROM pg_locks WHERE NOT granted AND relation = 't'::regclass`));
+    await until('the copy to wait', () =>
+      subscriber.value(`SELECT true FROM pg_locks WHERE NOT granted AND relation = 't'::regclass`),
+    );
     const migration = (await provider.connect(SYNCHRONOUS)).run('ALTER TABLE t RENAME v TO w');
-    await until('the commit to wait', () => provider.value(`SELECT true FROM pg_stat_activity WHERE wait_event = 'SyncRep'`));
+    await until('the commit to wait', () =>
+      provider.value(`SELECT true FROM pg_stat_activity WHERE wait_event = 'SyncRep'`),
+    );
     await blocker.run('COMMIT');
     await migration;
     await expectSameSchema(pair);
@@ -91,7 +97,10 @@ describe('under synchronous commit', () => {
 describe('a merge loses no delete', () => {
   test.each([
     ['by name', merge],
-    ['with all that were never copied', (subscriber) => subscriber.sql(`SELECT walbus.alter_subscription_synchronize('sub')`)],
+    [
+      'with all that were never copied',
+      (subscriber) => subscriber.sql(`SELECT walbus.alter_subscription_synchronize('sub')`),
+    ],
   ])('of a table that was never copied, asked for %s', async (_, request) => {
     const pair = await world.link(`${T}; ${FILL}`, { options: 'synchronize_data := false' });
     const { provider, subscriber } = pair;
@@ -118,7 +127,9 @@ describe('a merge loses no delete', () => {
     await reaches(subscriber, 'sync_data');
     await blocker.run('BEGIN; LOCK t IN SHARE MODE');
     await open.run('COMMIT');
-    await until('the copy to wait', () => subscriber.value(`SELECT true FROM pg_locks WHERE NOT granted AND relation = 't'::regclass`));
+    await until('the copy to wait', () =>
+      subscriber.value(`SELECT true FROM pg_locks WHERE NOT granted AND relation = 't'::regclass`),
+    );
     await merge(subscriber);
     await blocker.run('COMMIT');
     await subscriber.synced();
@@ -153,18 +164,56 @@ test('keys that are equal but read differently are one row to a merge and to a r
   await merge(subscriber);
   await expectCopied(pair, 't');
   await subscriber.sql(damage);
-  expect((await walbus(['verify', '--database', subscriber.url, '--repair'])).output).toMatch(/mended, 2 rows, 2 changed/);
+  expect((await walbus(['verify', '--database', subscriber.url, '--repair'])).output).toMatch(
+    /mended, 2 rows, 2 changed/,
+  );
   await expectEqual(pair, 't');
 });
 
 describe('followed DDL that comes while a copy is pending', () => {
   const REWRITE = 'ALTER TABLE t ADD u uuid NOT NULL DEFAULT gen_random_uuid()';
   test.each([
-    ['after SELECT INTO', ['SELECT * INTO t2 FROM t', 'ALTER TABLE t ADD a int', 'ALTER TABLE t2 ADD b int', 'CREATE INDEX ON t2 (b)']],
-    ['and needs the rows that were left out', [REWRITE, 'ALTER TABLE t ADD s text', `UPDATE t SET s = 'x'`, 'ALTER TABLE t ALTER s SET NOT NULL']],
-    ['and converts them', [`ALTER TABLE t ADD s text DEFAULT '99999'`, 'ALTER TABLE t ALTER v TYPE bigint', 'UPDATE t SET v = 99999', REWRITE, 'UPDATE t SET v = id', 'ALTER TABLE t ALTER v TYPE smallint', 'ALTER TABLE t ADD UNIQUE (v)']],
-    ['and refers to them', [REWRITE, 'INSERT INTO t VALUES (500)', 'CREATE TABLE child (id int PRIMARY KEY)', 'INSERT INTO child VALUES (500)', 'ALTER TABLE child ADD FOREIGN KEY (id) REFERENCES t']],
-    ['and swaps names', ['CREATE TABLE o (id int PRIMARY KEY)', REWRITE, 'ALTER TABLE t RENAME TO x', 'ALTER TABLE o RENAME TO t', 'INSERT INTO t VALUES (1)', 'DELETE FROM x WHERE id = 1']],
+    [
+      'after SELECT INTO',
+      ['SELECT * INTO t2 FROM t', 'ALTER TABLE t ADD a int', 'ALTER TABLE t2 ADD b int', 'CREATE INDEX ON t2 (b)'],
+    ],
+    [
+      'and needs the rows that were left out',
+      [REWRITE, 'ALTER TABLE t ADD s text', `UPDATE t SET s = 'x'`, 'ALTER TABLE t ALTER s SET NOT NULL'],
+    ],
+    [
+      'and converts them',
+      [
+        `ALTER TABLE t ADD s text DEFAULT '99999'`,
+        'ALTER TABLE t ALTER v TYPE bigint',
+        'UPDATE t SET v = 99999',
+        REWRITE,
+        'UPDATE t SET v = id',
+        'ALTER TABLE t ALTER v TYPE smallint',
+        'ALTER TABLE t ADD UNIQUE (v)',
+      ],
+    ],
+    [
+      'and refers to them',
+      [
+        REWRITE,
+        'INSERT INTO t VALUES (500)',
+        'CREATE TABLE child (id int PRIMARY KEY)',
+        'INSERT INTO child VALUES (500)',
+        'ALTER TABLE child ADD FOREIGN KEY (id) REFERENCES t',
+      ],
+    ],
+    [
+      'and swaps names',
+      [
+        'CREATE TABLE o (id int PRIMARY KEY)',
+        REWRITE,
+        'ALTER TABLE t RENAME TO x',
+        'ALTER TABLE o RENAME TO t',
+        'INSERT INTO t VALUES (1)',
+        'DELETE FROM x WHERE id = 1',
+      ],
+    ],
     ['and drops the table', [REWRITE, 'DROP TABLE t', T, 'INSERT INTO t VALUES (1)']],
   ])('%s', async (_, statements) => {
     const pair = await world.link(`${T}; ${FILL}`);
@@ -175,7 +224,9 @@ describe('followed DDL that comes while a copy is pending', () => {
     await subscriber.sql(`SELECT walbus.alter_subscription_enable('sub')`);
     await provider.delivered();
     await subscriber.synced();
-    await until('constraints to be validated', () => subscriber.value('SELECT NOT EXISTS (SELECT FROM walbus.pending_structure)'));
+    await until('constraints to be validated', () =>
+      subscriber.value('SELECT NOT EXISTS (SELECT FROM walbus.pending_structure)'),
+    );
     await expectSameSchema(pair);
   });
 
@@ -183,7 +234,9 @@ describe('followed DDL that comes while a copy is pending', () => {
     const pair = await world.link(`${T}; ${FILL}`);
     await pair.provider.sql(FOLLOW);
     for (let i = 0; i < 40; i++) {
-      await pair.provider.sql(i % 8 === 0 ? `SELECT * INTO made_${i} FROM t` : `ALTER TABLE t ADD c${i} int; SELECT pg_sleep(0.03)`);
+      await pair.provider.sql(
+        i % 8 === 0 ? `SELECT * INTO made_${i} FROM t` : `ALTER TABLE t ADD c${i} int; SELECT pg_sleep(0.03)`,
+      );
       if (i % 8 === 4) await merge(pair.subscriber);
     }
     await expectSameSchema(pair);

@@ -78,7 +78,9 @@ test('--force refuses while the provider answers, then drains Kafka and promotes
   await server.halt('crash');
   const forcing = force(variables);
   await until('the cutover to wait for apply', () =>
-    subscriber.value(`SELECT true FROM pg_stat_activity WHERE application_name = 'walbus cutover' AND query ~ 'reader_progress JOIN'`),
+    subscriber.value(
+      `SELECT true FROM pg_stat_activity WHERE application_name = 'walbus cutover' AND query ~ 'reader_progress JOIN'`,
+    ),
   );
   await blocker.run('COMMIT');
   expect(await forcing).toMatch(

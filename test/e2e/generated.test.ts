@@ -26,7 +26,8 @@ test.each(Array.from({ length: to - from + 1 }, (_, i) => from + i))('seed %i', 
   for (const label of ['provider', 'batched', 'ordered', 'archived', 'copied']) sites.push(await world.site(label));
   const [provider, batched, ordered, archived, copied] = sites;
   const tables = schema.tables.map(({ name }) => name);
-  for (const site of [provider, batched, ordered, archived]) await site.sql(`${schema.sql}; CREATE TABLE probe (id int PRIMARY KEY)`);
+  for (const site of [provider, batched, ordered, archived])
+    await site.sql(`${schema.sql}; CREATE TABLE probe (id int PRIMARY KEY)`);
   await keepInOrder(ordered, [...tables, 'probe']);
   await setOddly(...sites);
   for (const { name, kind } of [...schema.tables, { name: 'probe' }]) {
@@ -71,5 +72,8 @@ test.each(Array.from({ length: to - from + 1 }, (_, i) => from + i))('seed %i', 
   const before = [await changes(ordered, 'ordered'), await changes(ordered, 'set_based')];
   await provider.sql('INSERT INTO probe SELECT generate_series(1, 100)');
   await provider.delivered();
-  expect([await changes(ordered, 'ordered'), await changes(ordered, 'set_based')]).toEqual([before[0] + 100, before[1]]);
+  expect([await changes(ordered, 'ordered'), await changes(ordered, 'set_based')]).toEqual([
+    before[0] + 100,
+    before[1],
+  ]);
 });

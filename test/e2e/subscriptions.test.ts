@@ -238,7 +238,9 @@ test('a commit waits for a subscription that synchronous_standby_names names', a
     await provider.sql('INSERT INTO outside VALUES (0)');
     const later = await provider.value('SELECT pg_current_wal_lsn()');
     await until('a later mark', () => provider.value('SELECT published_lsn >= $1 FROM walbus.lanes', [later]));
-    expect(await provider.value('SELECT wait_event FROM pg_stat_activity WHERE pid = $1', [writer.pid])).toBe('SyncRep');
+    expect(await provider.value('SELECT wait_event FROM pg_stat_activity WHERE pid = $1', [writer.pid])).toBe(
+      'SyncRep',
+    );
     await blocker.run('COMMIT');
     await commit;
     expect(await subscriber.value('SELECT max(id) FROM t')).toBe(id);

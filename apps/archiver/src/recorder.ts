@@ -142,7 +142,7 @@ export class Recorder {
     }
   }
 
-  /** For lag tools and the monitor. */
+  /** Only lag tools and the monitor read these offsets. */
   private commitOffsets({ node, position }: Place): void {
     if (Date.now() < this.committedAt + 1000) return;
     this.committedAt = Date.now();

@@ -31,7 +31,7 @@ async function print(text: Text): Promise<void> {
     await new Promise<void>((resolve) => process.stdout.write(chunk, (error) => error ?? resolve()));
 }
 
-/** Whole or not at all. */
+/** The file appears whole or not at all. */
 async function save(path: string, text: Text | string[]): Promise<void> {
   const partial = `${path}.${process.pid}.partial`;
   try {

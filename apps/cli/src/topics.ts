@@ -81,7 +81,7 @@ function asCommands(plans: TopicPlan[], acls: Acl[]): string[] {
   ];
 }
 
-/** JSON is YAML too. */
+/** The resources are printed as JSON, which kubectl reads as YAML. */
 function asStrimzi(cluster: string, plans: TopicPlan[], acls: Acl[]): object {
   const resource = (kind: string, name: string, spec: object): object => ({
     apiVersion: 'kafka.strimzi.io/v1beta2',

@@ -18,7 +18,7 @@ export interface Committed {
   buffer: TransactionBuffer;
   lsn: Lsn;
   time: number;
-  /** It writes one of our own tables. */
+  /** True if the transaction writes one of walbus's own tables. */
   signalled: boolean;
 }
 
@@ -129,7 +129,7 @@ function checkOther(kind: string, block: Buffer, frame: number): void {
   if (NO_PUBLICATION.includes(report.code ?? '') && report.message.includes('walbus_')) {
     throw new WalbusError(`a publication of this lane was dropped (${report.message})`, RESET_LANE);
   }
-  // The log keeps such a value, whatever becomes of its row.
+  // The WAL keeps such a value, whatever becomes of its row.
   if (report.code?.startsWith(BAD_VALUE))
     throw within('decoding failed', report, `Correct the value on the provider. ${RESET_LANE}`);
   if (kind === 'error') throw within('decoding failed', report);

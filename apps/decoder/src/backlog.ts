@@ -8,7 +8,7 @@ import { type Lsn, formatLsn, minLsn, parseLsn } from '@walbus/records';
 import type { Context, Lane } from './context';
 import { LEAST_BACKLOG_BYTES, pluginOptions, readState } from './slot';
 
-/** Of log. The provider keeps what it decodes from this much in temporary files. */
+/** The most WAL that is read at a time. The provider keeps what it decodes from this much in temporary files. */
 const MOST_BYTES = 2 ** 30;
 
 export interface Piece {

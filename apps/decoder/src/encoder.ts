@@ -40,7 +40,7 @@ export class Encoder {
     this.heads = { insert: head('insert'), update: head('update'), delete: head('delete') };
   }
 
-  /** The columns whose values the log does not have. */
+  /** The columns whose values the WAL does not have. */
   absent({ old, new: row }: RowMessage): string[] {
     return this.row
       .filter(({ index, identity }) => row!.isUnchanged(index) && !(old && identity))

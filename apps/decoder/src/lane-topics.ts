@@ -77,7 +77,7 @@ export class LaneTopics {
     tail.checkOffsets();
     const reach = maxLsn(tail.marked, parseLsn(tail.prev ?? '0/0'));
     if (await this.session.value('SELECT pg_current_wal_insert_lsn() < $1', [formatLsn(reach)])) {
-      throw restoredProvider(`topic ${topic} reaches ${formatLsn(reach)}, past the end of the provider's log`);
+      throw restoredProvider(`topic ${topic} reaches ${formatLsn(reach)}, past the end of the provider's WAL`);
     }
     const appender = new Appender(bus, topic, end);
     this.open.set(set, { bus, appender });

@@ -169,7 +169,7 @@ class Leader {
     const { publisher, lane, context } = this;
     const through = publisher.watermarks[lane.node]?.committedThrough;
     const checkpoint = this.writer.mark(this.routes.version, publisher.watermarks);
-    // Storing a checkpoint writes to the log, which asks for the next mark: that one must not be stored in turn.
+    // Storing a checkpoint writes to the WAL, which asks for the next mark: that one must not be stored in turn.
     if (publisher.heartbeat || performance.now() - this.markedAt >= MARK_MS.heartbeat || publisher.counts.changes > 0) {
       this.unconfirmed = { checkpoint, through };
       this.onMark?.();

@@ -33,7 +33,7 @@ export class PartitionSightings {
     this.described = undefined;
   }
 
-  /** Before any mark passes the transaction. */
+  /** This must be done before any mark passes the transaction. */
   async report(session: Session, xid: number): Promise<void> {
     await session.run(
       `INSERT INTO walbus.decoded_partition (root, relid, xid, again)

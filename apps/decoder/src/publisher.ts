@@ -1,4 +1,4 @@
-// Turns a committed transaction into changes on the topics of its sets. The numbers `n` depend on the log alone, so
+// Turns a committed transaction into changes on the topics of its sets. The numbers `n` depend on the WAL alone, so
 // that a replay gives each change the same one.
 import { WalbusError, explain, sqlState } from '@walbus/errors';
 import {
@@ -48,7 +48,7 @@ const ORDINARY: Survey = { catalogs: [] };
 
 export class Publisher {
   watermarks: Watermarks = {};
-  /** Since the last mark. */
+  /** Whether a heartbeat has come since the last mark. */
   heartbeat: 'seen' | 'urgent' | undefined;
   counts = { transactions: 0, changes: 0 };
   private readonly message = new RowMessage();
@@ -256,7 +256,7 @@ export class Publisher {
     return trial.length;
   }
 
-  /** The log cannot be mended. So the lane stops until someone takes the table out of the set. */
+  /** The WAL cannot be mended. So the lane stops until someone takes the table out of the set. */
   private async giveUp(table: Table, route: Route, cause: string): Promise<void> {
     if (!(await this.routes.stands(table.relation, route))) return this.recopy(table, route);
     throw new WalbusError(

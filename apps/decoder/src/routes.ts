@@ -1,4 +1,4 @@
-// Which sets get a table's changes, and with which columns, by the catalog version in force at that place in the log.
+// Which sets get a table's changes, and with which columns, by the catalog version in force at that place in the WAL.
 import { isDeepStrictEqual } from 'node:util';
 import { WalbusError } from '@walbus/errors';
 import { type Relation, type RowMessage, malformed } from '@walbus/pgoutput';
@@ -21,7 +21,7 @@ export interface Route {
   set: SetEntry;
   encoder: Encoder;
   filter: Filter | undefined;
-  /** For a reader, as JSON. */
+  /** The table's columns and key as readers get them, in JSON. */
   definition: string;
   /** The transaction in which it was last sent. */
   definedAt?: Lsn;
@@ -29,7 +29,7 @@ export interface Route {
 
 export interface Table {
   relation: Relation;
-  /** The catalog has it as it is at this place in the log. */
+  /** The catalog has it as it is at this place in the WAL. */
   catalogued: boolean;
   routes: Route[];
 }

@@ -10,7 +10,7 @@ import type { Context, Lane } from './context';
 const STANDBY_POLL_MS = 250;
 const IN_USE = '55006';
 const DUPLICATE = '42710';
-/** Of log. */
+/** A slot that is behind by at least this many bytes of WAL has a backlog. */
 export const LEAST_BACKLOG_BYTES = 16 << 20;
 
 interface SlotState {
@@ -112,7 +112,7 @@ export async function takeSlot(
   }
 }
 
-/** For the holder of the slot. A lane's first checkpoint is where its slot begins. */
+/** Only the holder of the slot may call this. A lane's first checkpoint is where its slot begins. */
 export async function readCheckpoint(session: Session, lane: Lane): Promise<Checkpoint> {
   // The slot first, in a statement of its own: a checkpoint read after it is never behind it.
   const position = parseLsn((await readState(session, lane)).slot!.confirmed_flush_lsn!);

@@ -1,4 +1,4 @@
-// A commit is in the log before a synchronous standby has it. Were it published then, a failover could take it back.
+// A commit is in the WAL before a synchronous standby has it. Were it published then, a failover could take it back.
 import { WalbusError } from '@walbus/errors';
 import type { Session } from '@walbus/postgres';
 import { type Lsn, NO_LSN, formatLsn, parseLsn } from '@walbus/records';
@@ -8,7 +8,7 @@ const POLL_MS = 2;
 const PATIENCE_MS = 10_000;
 
 export class Standbys {
-  /** How far a promoted one would have the log. Undefined if there are none. */
+  /** How far a promoted one would have the WAL. Undefined if there are none. */
   private lsn: Lsn | undefined = NO_LSN;
 
   constructor(private readonly session: Session) {}
@@ -27,7 +27,7 @@ export class Standbys {
     for (await this.refresh(); this.lack(lsn); await this.refresh()) {
       if (Date.now() > began + PATIENCE_MS) {
         throw new WalbusError(
-          `the provider's synchronous standbys lack its log up to ${formatLsn(lsn)}, so that is not published`,
+          `the provider's synchronous standbys lack its WAL up to ${formatLsn(lsn)}, so that is not published`,
           'Bring them back, or take them out of synchronous_standby_names.',
         );
       }
@@ -35,7 +35,7 @@ export class Standbys {
     }
   }
 
-  /** For all that is committed by now. */
+  /** Waits until the synchronous standbys have all that is committed by now. */
   async waitForPresent(signal: AbortSignal): Promise<void> {
     if (this.lsn !== undefined)
       await this.waitFor(parseLsn((await this.session.value<string>('SELECT pg_current_wal_flush_lsn()'))!), signal);

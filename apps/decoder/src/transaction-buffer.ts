@@ -16,7 +16,7 @@ export interface Segment {
 }
 
 export class TransactionBuffer {
-  /** The tables that it writes. */
+  /** The OIDs of the tables that the transaction writes. */
   readonly relations: number[] = [];
   private segments: Segment[] = [];
   private memoryBytes = 0;

@@ -16,9 +16,9 @@ export interface Schema {
 
 export interface Encoding {
   schema: Schema;
-  /** From PostgreSQL's text to JSON's. Undefined for a value that the encoding has no room for. */
+  /** Turns PostgreSQL's text into JSON. It gives undefined for a value that the encoding has no room for. */
   encode: (text: string) => string | undefined;
-  /** As JSON, what a delete shows for a column that cannot be NULL and that the log does not have. */
+  /** As JSON, what a delete shows for a column that cannot be NULL and that the WAL does not have. */
   blank?: string;
   /** As JSON, what stands for a large value that an update left alone. */
   unavailable?: string;

@@ -34,7 +34,15 @@ test('a row says where and when it was written, and its text stays text', () => 
         before: null,
         after: { id: 1, note },
         ts_ms: 1_800_000_000_000,
-        source: { db: 'sales "eu"', table: 'orders', ts_us: Date.parse(TRANSACTION.time) * 1000 + 901, lsn: 4096, txId: 7, walbus_sequence: 12, snapshot: 'false' },
+        source: {
+          db: 'sales "eu"',
+          table: 'orders',
+          ts_us: Date.parse(TRANSACTION.time) * 1000 + 901,
+          lsn: 4096,
+          txId: 7,
+          walbus_sequence: 12,
+          snapshot: 'false',
+        },
       },
     },
   ]);
@@ -58,8 +66,14 @@ test('a delete leaves a tombstone, and a new key makes a delete and an insert th
 
 test('markers enclose a transaction and count its records, and one without records has none', () => {
   const { records } = convert([insert(1), { ...insert(1), table: 'items' }, insert(2)], { transactions: true });
-  const orders = records.slice(1, -1).map(({ value: { transaction } }) => [transaction.total_order, transaction.data_collection_order]);
-  expect(orders).toEqual([[1, 1], [2, 1], [3, 2]]);
+  const orders = records
+    .slice(1, -1)
+    .map(({ value: { transaction } }) => [transaction.total_order, transaction.data_collection_order]);
+  expect(orders).toEqual([
+    [1, 1],
+    [2, 1],
+    [3, 2],
+  ]);
   expect([records[0], records.at(-1)]).toMatchObject([
     { topic: 'shop.transaction', value: { status: 'BEGIN', id: '7:4096' } },
     { value: { status: 'END', event_count: 3, data_collections: [{ event_count: 2 }, { event_count: 1 }] } },
@@ -71,14 +85,21 @@ test.each([
   [1, ['last']],
   [3, ['first', 'true', 'last']],
 ])('a snapshot of %i rows marks its last', (rows, marks) => {
-  const { records } = convert(Array.from({ length: rows }, (_, id) => insert(id)), {}, []);
+  const { records } = convert(
+    Array.from({ length: rows }, (_, id) => insert(id)),
+    {},
+    [],
+  );
   expect(records.map(({ value }) => [value.op, value.source.snapshot])).toEqual(marks.map((mark) => ['r', mark]));
 });
 
 test('what is left out is reported', () => {
   const changes = ['truncate', 'truncate_partition', 'sync'].map((op) => ({ ...ORDERS, op }));
   expect(convert(changes)).toEqual({ records: [], omitted: ['truncate', 'truncate', 'sync'] });
-  expect(convert(changes.slice(0, 1), { truncates: true })).toMatchObject({ records: [{ value: { op: 't' } }], omitted: [] });
+  expect(convert(changes.slice(0, 1), { truncates: true })).toMatchObject({
+    records: [{ value: { op: 't' } }],
+    omitted: [],
+  });
 });
 
 test('with schemas, the payload is the same and each of its fields is described', () => {

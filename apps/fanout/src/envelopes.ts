@@ -37,7 +37,7 @@ interface Table {
   revision: number;
   heads: Heads;
   label: string;
-  /** Members of `source`. */
+  /** The table's schema and name, as JSON members of the envelope's `source`. */
   names: string;
 }
 
@@ -87,7 +87,7 @@ export class Envelopes {
     this.messages = this.heads('message', MESSAGE.key, MESSAGE.value);
   }
 
-  /** One without sequence numbers is a snapshot. */
+  /** A transaction without sequence numbers is a snapshot. */
   begin({ transaction: { node, origin, xid, time }, lsn, sequences, database }: Whole, now: number): void {
     const { set, release } = this.options;
     const leading =

@@ -225,7 +225,7 @@ export class Fanout implements StepSource<Delivery> {
     this.warn(`leaving out ${what}.`);
   }
 
-  /** Each text once. */
+  /** Logs each distinct warning only once. */
   private warn(text: string): void {
     if (!this.told.has(text)) this.host.log.warn(text);
     this.told.add(text);

@@ -40,7 +40,7 @@ export class Outlet {
     this.flushing.catch(() => undefined);
   }
 
-  /** Until the flush in flight is acknowledged. */
+  /** Waits until the flush in flight is acknowledged. */
   drain(): Promise<void> {
     return this.flushing;
   }

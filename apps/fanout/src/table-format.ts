@@ -9,7 +9,7 @@ interface Field extends Encoding {
   optional: boolean;
 }
 
-/** Told of what the format cannot carry. */
+/** This is called for whatever the format cannot carry. */
 export type Omission = (reason: string, what: string) => void;
 
 export class TableFormat {
@@ -45,12 +45,12 @@ export class TableFormat {
     return this.fields.map(schemaOf);
   }
 
-  /** Undefined for a table without one. */
+  /** Gives undefined for a table without a key. */
   key(row: Row): string | undefined {
     return this.keyFields.length > 0 ? this.print(this.keyFields, row, false) : undefined;
   }
 
-  /** What `row` lacks is a large value that was left alone or, `onlyKey`, not in the log at all. */
+  /** What `row` lacks is a large value that was left alone or, `onlyKey`, not in the WAL at all. */
   row(row: Row, onlyKey = false): string {
     return this.print(this.fields, row, onlyKey);
   }

@@ -2,7 +2,7 @@ import { type Status, severityOf } from '@walbus/status';
 import { Gauge, type Registry } from 'prom-client';
 
 const LEVEL_HELP = '0 optimal, 1 degraded, 2 down.';
-/** Anyone can make consumer groups. */
+/** Anyone can make consumer groups, so only so many of them get a metric. */
 const MAX_GROUPS = 200;
 
 const seconds = (time: string | null): number | null => (time === null ? null : Date.parse(time) / 1000);

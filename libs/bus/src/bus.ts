@@ -136,7 +136,7 @@ export class Bus {
     }
   }
 
-  /** For lag tools. We join no group, and never read these back. */
+  /** The offsets are only for lag tools. We join no group, and never read them back. */
   async commitOffsets(groupId: string, offsets: Record<string, Offset>): Promise<void> {
     const given = new Map(Object.entries(offsets).map(([topic, offset]) => [topic, { offset }]));
     await this.once(async (link) => (await link.coordinator(groupId)).commit(NO_MEMBER, given));

@@ -19,7 +19,7 @@ const lz4 = () => load('lz4-napi') as typeof import('lz4-napi');
 
 export const LZ4 = { id: 3, compress: (bytes: Buffer): Buffer => lz4().compressFrameSync(bytes) };
 
-/** By the number in a batch's attributes. */
+/** The index is the codec's number in a batch's attributes. */
 export const CODECS: ((bytes: Buffer) => Buffer)[] = [
   (bytes) => bytes,
   (bytes) => gunzipSync(bytes, { maxOutputLength: 64 << 20 }),

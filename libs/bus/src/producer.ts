@@ -37,7 +37,7 @@ export interface Guard {
 }
 
 export class Producer {
-  /** Of what waits for `flush`, before compression. */
+  /** The size of what waits for `flush`, before compression. */
   bytes = 0;
   /** By topic and partition. */
   private waiting = new Map<string, (BatchWriter[] | undefined)[]>();

@@ -17,7 +17,7 @@ const SubscriberReport = z.object({
   synchronous: z.boolean(),
   lanes: z.record(z.string(), z.object({ epoch: z.int32(), lsn: z.string().regex(/^[\dA-F]{1,8}\/[\dA-F]{1,8}$/) })),
   error: z.string().nullable(),
-  /** By set, the next to apply. */
+  /** For each set, the offset of the next record to apply. */
   offsets: z.record(z.string(), z.int()).default({}),
   lagSeconds: z.number().nullable().default(null),
   delaySeconds: z.number().default(0),
@@ -57,7 +57,7 @@ export type SubscriberReport = z.infer<typeof SubscriberReport>;
 
 export type Reported = Omit<z.input<typeof SubscriberReport>, 'v' | 'kind' | 'time'>;
 
-/** By key. */
+/** The map's keys become the records' keys. */
 export async function sendRecords(bus: Bus, node: string, records: Map<string, object>): Promise<void> {
   const batch = new BatchWriter();
   for (const [key, fields] of records) {

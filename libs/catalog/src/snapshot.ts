@@ -19,7 +19,7 @@ export async function joinSnapshot(dsn: string, name: string, signal: AbortSigna
   return session;
 }
 
-/** Only a new slot ties a snapshot to an LSN. It is dropped at once, so that a long copy holds no log back. */
+/** Only a new slot ties a snapshot to an LSN. It is dropped at once, so that a long copy holds no WAL back. */
 export async function takeSnapshot(dsn: string, signal: AbortSignal): Promise<Snapshot> {
   try {
     const replication = await connect(dsn, { name: 'walbus copy', replication: true, signal });
@@ -75,7 +75,7 @@ const STORAGE = `FROM pg_class WHERE relkind = 'r' AND oid IN (SELECT $1::oid UN
 
 export interface Blocks {
   all: number;
-  /** Of one partition. 0 before 14, where a range of blocks is found only by reading them all. */
+  /** The blocks of the largest partition. It is 0 before PostgreSQL 14, which finds a range of blocks only by reading them all. */
   longest: number;
 }
 

@@ -132,7 +132,7 @@ export class GroupBookmark {
     this.timer ??= setTimeout(() => void this.store().catch(() => undefined), COMMIT_MS).unref();
   }
 
-  /** Before leaving. If Kafka is away, whoever comes next repeats a little. */
+  /** Call this before leaving the group. If Kafka is away, whoever comes next repeats a little. */
   async storeLast(): Promise<void> {
     const stored = this.store().then(() => this.copy.settle());
     await Promise.race([stored.catch(() => undefined), sleep(2 * COMMIT_MS, undefined, { ref: false })]);

@@ -7,7 +7,7 @@ export interface TypeName {
   name: string;
   modifiers: number[];
   array: boolean;
-  /** It is one of PostgreSQL's own. */
+  /** True if the type is one of PostgreSQL's own. */
   builtIn: boolean;
 }
 
@@ -56,6 +56,6 @@ export function microsecondsOfDay(text: string): number {
   return ((+hours! * 60 + +minutes!) * 60 + +seconds!) * 1e6 + +fraction.padEnd(6, '0');
 }
 
-/** Since 1970, of a finite timestamp. */
+/** Gives the microseconds from 1970 to a finite timestamp. */
 export const microsecondsOf = (text: string): bigint =>
   BigInt(daysOf(text)) * 86_400_000_000n + BigInt(microsecondsOfDay(text));

@@ -1,6 +1,6 @@
 /** A Date that keeps PostgreSQL's microseconds, and prints them. */
 export class Timestamp extends Date {
-  /** Since 1970. */
+  /** Counted from 1970-01-01 UTC. */
   readonly microseconds: bigint;
 
   constructor(microseconds: bigint) {

@@ -9,7 +9,7 @@ export interface Column {
   type: string;
   /** The same without domains, if it has any. */
   base?: string;
-  /** Of an enum. */
+  /** The values that an enum may take. */
   labels?: string[];
   notNull?: boolean;
 }
@@ -47,7 +47,7 @@ export type TableChange<V = TextValue> =
   /** The table has rows that the stream lacks. With `replace`, rows may be gone too. */
   | (OnTable & { op: 'sync'; replace: boolean });
 
-/** From `walbus.emit`. */
+/** An event that the application has sent with `walbus.emit`. */
 export interface AppEvent<V = TextValue> {
   n: number;
   op: 'event';
@@ -72,7 +72,7 @@ export interface Watermark {
 export interface Progress {
   /** Where to go on from. Store it with your own data, and give it as `position`. */
   position: string;
-  /** By site. */
+  /** For each site, the time up to which all its commits have arrived. */
   watermarks: Record<string, Watermark>;
 }
 
@@ -84,7 +84,7 @@ export interface Transaction<V = TextValue> extends Progress, AsyncIterable<Chan
   xid: number;
   lsn: string;
   time: string;
-  /** By set, for each that carries it. A snapshot has none. */
+  /** Its sequence number in each set that carries it. A snapshot has none. */
   sequences: Record<string, number>;
   /** In the first of your sets that carries it. */
   sequence: number | undefined;
@@ -100,7 +100,7 @@ export interface Options {
   /** `host:port`, or several. */
   kafka: string | string[];
   node: string;
-  /** Of one lane. The default is `['default']`. */
+  /** The sets must all be in one lane. The default is `['default']`. */
   sets?: string[];
   /** Where to begin if there is no position yet: `now` by default. A number is a sequence number in the first set. */
   from?: 'start' | 'now' | 'snapshot' | number | Date;

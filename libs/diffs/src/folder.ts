@@ -10,7 +10,7 @@ import { unlessAbsent } from './source';
 import { MAX_SEQUENCE, type State, formatState, parseState, pathOf } from './state';
 import { writeText } from './text';
 
-/** For as long as this process lives. */
+/** The lock lasts for as long as this process lives. */
 export function lockFolder(dir: string): void {
   let file: number;
   try {
@@ -40,7 +40,7 @@ export async function oldestIn(dir: string, depth = 0): Promise<number | undefin
 
 export class Folder {
   latest: State | undefined;
-  /** For files that a restart throws away. */
+  /** The folder for temporary files, which a restart throws away. */
   readonly work: string;
   private readonly events = new EventEmitter().setMaxListeners(0);
 

@@ -7,7 +7,7 @@ import type { Named, Text } from './text';
 
 const LINE_UNITS = 500_000;
 
-/** What one table needs in one stretch. */
+/** How one table's changes between two commands are simplified. */
 interface Plan {
   number: number;
   /** The index of its last truncate: nothing before it counts. */

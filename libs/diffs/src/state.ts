@@ -22,7 +22,7 @@ export interface State {
   /** Whole seconds since 1970. */
   time: number;
   format: Format;
-  /** Of the diff's file. */
+  /** The checksum of the diff's file. */
   sha256?: string;
   place?: Place;
   /** In a merged archive: the last diff taken from the finer one. */

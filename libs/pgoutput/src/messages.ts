@@ -79,7 +79,7 @@ const bodyStart = (frame: number, streamed: boolean): number => frame + MESSAGE_
 
 export const subxidOf = (bytes: Buffer, frame: number): number => bytes.readUInt32BE(bodyStart(frame, false));
 
-/** For a row or a relation. */
+/** The frame must hold a row change or a Relation message. */
 export function relationIdOf(bytes: Buffer, frame: number, streamed: boolean): number {
   const at = bodyStart(frame, streamed);
   if (at + 4 > frameEnd(bytes, frame)) throw malformed('a message is cut short');

@@ -78,7 +78,7 @@ export class Session {
     return this.client.connection.stream as Socket;
   }
 
-  /** It is the server's turn. */
+  /** True while we wait for the server to answer. */
   get awaitsServer(): boolean {
     return this.awaiting();
   }

@@ -14,7 +14,7 @@ export interface Column {
   type: string;
   /** The same without domains, if it has any. */
   base?: string;
-  /** Of an enum. */
+  /** The values that an enum may take. */
   labels?: string[];
   notNull?: boolean;
 }
@@ -102,7 +102,7 @@ export interface Barrier extends Numbered {
   sets: string[];
 }
 
-/** From `walbus.emit`. */
+/** An event that the application has sent with `walbus.emit`. */
 export interface AppEvent extends Numbered {
   op: 'event';
   type: string;

@@ -101,7 +101,7 @@ export class LaneWriter {
     this.lsn = maxLsn(this.lsn, lsn);
   }
 
-  /** Only between transactions. The result may be stored once every sink has acknowledged the mark. */
+  /** Call this only between transactions. The result may be stored once every sink has acknowledged the mark. */
   mark(catalog: number, watermarks: Watermarks): Checkpoint {
     // Until a replay has passed an earlier writer's mark, the next writer must find that mark too.
     const positions = this.topics.map(({ set, offset, prev, marked, markedAt }): [string, TopicPosition] => [

@@ -11,7 +11,7 @@ import { type Entry, TopicReader } from './topic-reader';
 
 type Payload = Pick<Slice, 'form' | 'changes'> | Pick<TextSlice, 'form' | 'text'> | Pick<RowSlice, 'form' | 'rows'>;
 
-/** The transaction that is leaving. */
+/** The transaction whose slices are being given out. */
 interface Open {
   record: TransactionRecord;
   lsn: Lsn;

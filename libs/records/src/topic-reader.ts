@@ -21,7 +21,7 @@ export interface Entry<R extends LaneRecord = LaneRecord> {
   record: R;
   lsn: Lsn;
   bytes: number;
-  /** `record` is then its last. */
+  /** With a run, `record` is the last transaction of it. */
   run?: Run;
 }
 

@@ -3,7 +3,7 @@ import { type Lsn, NO_LSN, parseLsn } from './lsn';
 import type { TopicPosition } from './position';
 import { type Message, copiedTopic, readLaneRecord } from './record';
 
-/** Who writes. */
+/** Names the lane that writes a record, and the installation and epoch that it belongs to. */
 export interface LaneIdentity {
   node: string;
   instance: string;

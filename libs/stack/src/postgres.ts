@@ -47,7 +47,7 @@ export class Postgres {
     return postgres;
   }
 
-  /** From a base backup. Given a name, it is a standby with a slot of that name. */
+  /** Starts a server from a base backup of this one. Given a name, it is a standby with a slot of that name. */
   async copy(standby?: string): Promise<Postgres> {
     const source = standby ? [`${this.url()}?application_name=${standby}`, '-R', '-C', '-S', standby] : [this.url()];
     const copy = await Postgres.create(this.programs, ['pg_basebackup', '-c', 'fast', '-d', ...source]);

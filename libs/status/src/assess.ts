@@ -11,7 +11,7 @@ export interface Thresholds {
 const NAMED_TOPICS = 3;
 const OPTIMAL: Judged = { state: 'optimal', reason: null };
 
-/** The first of the gravest. */
+/** Gives the worst state, and of equal ones the first. */
 function worst(...all: (Judged | false | null | undefined | '')[]): Judged {
   const { state, reason } = all.reduce<Judged>(
     (a, b) => (b && severityOf(b.state) > severityOf(a.state) ? b : a),

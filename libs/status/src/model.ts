@@ -11,7 +11,7 @@ export const worstState = (states: State[]): State => STATES[Math.max(0, ...stat
 
 export interface Judged {
   state: State;
-  /** With its remedy. Null when optimal. */
+  /** Why the state is not optimal, with the remedy. It is null if the state is optimal. */
   reason: string | null;
 }
 
@@ -25,7 +25,7 @@ export interface LaneStatus extends Judged {
   completeAsOf: string | null;
   heldBy: string | null;
   retainedBytes: number | null;
-  /** Before the slot is invalidated. Null if there is no limit. */
+  /** How much more WAL may be written before the slot is invalidated. It is null if there is no limit. */
   roomBytes: number | null;
 }
 

@@ -46,7 +46,7 @@ export interface Observation {
   names: TopicNames;
   error: string | undefined;
   topics: Map<string, TopicView>;
-  /** By topic. What was seen of it before stays. */
+  /** The topics that cannot be read now. What was seen of them before stays. */
   unreadable: Map<string, Unreadable>;
   decoders: Map<string, DecoderReport>;
   subscribers: Map<string, SubscriberReport & { provider: string; places: Place[] }>;

@@ -29,7 +29,7 @@ command('wait', "wait until a subscriber has all its sources' rows up to a point
   new Option('--sequence <number>', 'the transaction of this sequence number')
     .argParser(read.sequence)
     .conflicts('lsn'),
-  new Option('--lsn <lsn>', "this place in the provider's log").argParser(read.lsn),
+  new Option('--lsn <lsn>', "this place in the provider's WAL").argParser(read.lsn),
   new Option('--subscription <name>', 'whose sequence number or LSN it is, if there are several'),
   new Option('--set <name>', 'whose sequence number it is (default: default)').argParser(read.name),
   new Option('--timeout <time>', 'when to give up').argParser(read.duration).default(30_000, '30s'),

@@ -49,7 +49,7 @@ export async function subscribeBack(from: Node, to: Node): Promise<string[]> {
   const applying = await from.session.value('SELECT walbus.apply_is_running()');
   return [
     `Node ${from.node} follows it through subscription ${name}. To go back, swap --from and --to.`,
-    ...(decoding ? [] : [`Start "walbus decoder" for node ${to.node}: its slot holds the log until then.`]),
+    ...(decoding ? [] : [`Start "walbus decoder" for node ${to.node}: its slot holds the WAL until then.`]),
     ...(applying ? [] : [`Start "walbus apply" for node ${from.node}.`]),
   ];
 }

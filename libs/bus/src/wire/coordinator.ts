@@ -70,7 +70,7 @@ export class Coordinator {
     await this.broker.leaveGroup({ groupId: this.groupId, ...member });
   }
 
-  /** By topic, for its first partition. */
+  /** Commits an offset for each topic's first partition. */
   async commit(member: Member, offsets: Iterable<[string, { offset: number; metadata?: string }]>): Promise<true> {
     const topics = [...offsets].map(([topic, { offset, metadata }]) => ({
       topic,

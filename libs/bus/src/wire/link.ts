@@ -96,7 +96,7 @@ export class Link {
     return metadata;
   }
 
-  /** By partition. */
+  /** Gives each partition's leader. */
   async leaders(topic: string): Promise<TopicMetadata['leaders']> {
     const known = this.topics.get(topic);
     const found = known?.code === 0 ? known : (await this.metadata([topic])).topics.get(topic);

@@ -153,7 +153,7 @@ export interface Address {
 
 export interface TopicMetadata {
   code: number;
-  /** By partition. One that has no leader, or none that we can reach, has undefined. */
+  /** Each partition's leader. It is undefined if there is none, or none that we can reach. */
   leaders: (Address | undefined)[];
 }
 

@@ -67,7 +67,7 @@ LANGUAGE sql STABLE AS $$
   FROM (SELECT regexp_match(setting, '^\s*(?:(?:first|any)\s+)?(\d+)\s*\((.*)\)\s*$', 'i')) given (counted)
 $$;
 
--- How far a promoted synchronous standby would have the log. NULL if there is no such standby to think of.
+-- How far a promoted synchronous standby would have the WAL. NULL if there is no such standby to think of.
 -- Logical consumers do not count: none can be promoted, and ours get a transaction only once it is published.
 CREATE OR REPLACE FUNCTION walbus.standby_lsn() RETURNS pg_lsn LANGUAGE plpgsql AS $$
 DECLARE

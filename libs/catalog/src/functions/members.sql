@@ -6,7 +6,7 @@ CREATE OR REPLACE FUNCTION walbus.check_table(relation regclass) RETURNS void LA
   FROM (SELECT) one LEFT JOIN pg_class c ON c.oid = relation, LATERAL (VALUES
     (c.oid IS NULL OR relkind NOT IN ('r', 'p'), 'it is not a table', 'Add the tables that it reads. A sequence has its own function.'),
     (relpersistence <> 'p' OR EXISTS (SELECT FROM walbus.partitions_of(relation) JOIN pg_class p ON p.oid = leaf WHERE p.relpersistence <> 'p'),
-     'it is unlogged or temporary, so its changes are not in the log', 'Use ALTER TABLE ... SET LOGGED.'),
+     'it is unlogged or temporary, so its changes are not in the WAL', 'Use ALTER TABLE ... SET LOGGED.'),
     (EXISTS (SELECT FROM walbus.partition_tree(relation) JOIN pg_foreign_table ON ftrelid = relid),
      'a partition of it is a foreign table, so its changes are not in the WAL', 'Detach that partition.'),
     (relispartition, 'it is a partition', format('Add %s, which brings its partitions.', pg_partition_root(relation))),

@@ -114,7 +114,7 @@ BEGIN
   IF FOUND THEN PERFORM pg_notify('walbus', present); END IF;
 END $$;
 
--- What a relay passes on. It is read before the heartbeat commits, so the rows that it speaks of are earlier in the log.
+-- What a relay passes on. It is read before the heartbeat commits, so the rows that it speaks of are earlier in the WAL.
 CREATE OR REPLACE FUNCTION walbus.upstream_watermarks() RETURNS jsonb LANGUAGE plpgsql AS $$
 BEGIN
   IF NOT EXISTS (SELECT FROM walbus.subscription) THEN RETURN '{}'; END IF;

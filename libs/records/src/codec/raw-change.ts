@@ -6,7 +6,7 @@ import type { Bytes } from './words';
 export interface Slots {
   names: string[];
   slots: Map<string, number>;
-  /** Equal where the names are. */
+  /** Two lists of slots have the same id if they have the same column names. */
   id: string;
 }
 

@@ -23,7 +23,7 @@ export interface Subscription {
   revision: number;
   /** The subscriber's own node. */
   node: string;
-  /** Known once `prepared`. */
+  /** The provider's node name, which is known once the subscription is `prepared`. */
   provider: string;
   instance: string | null;
   /** Empty if it starts from its archive's snapshot. */
@@ -41,7 +41,7 @@ export interface Subscription {
   maxDeletedRows: number | null;
   /** True if max_deleted_rows has stopped a transaction. */
   held: boolean;
-  /** For a clone, which needs no copy. */
+  /** Where a subscriber that is a physical copy of its provider begins to read. */
   startLsn: string | null;
   mappings: Mapping[];
   stage: 'new' | 'copying' | 'ready';

@@ -129,7 +129,9 @@ class World {
       const { type } = task();
       if (type === 'copy') yield* this.round();
       else if (type === 'catch-up') yield* this.catchUp();
-      else for (const table of TABLES) this.advance(table, { type: type === 'index' ? 'indexed' : type, applied: this.applied });
+      else
+        for (const table of TABLES)
+          this.advance(table, { type: type === 'index' ? 'indexed' : type, applied: this.applied });
     }
   }
 
@@ -212,17 +214,22 @@ class World {
       actors = actors.filter(({ wait }) => wait);
     }
     const stuck = actors.filter(({ wait }) => !wait.idle);
-    if (stuck.length > 0) throw new Error(`a cycle: ${stuck.map(({ name, wait }) => `${name} waits for ${wait.what}`).join('; ')}`);
+    if (stuck.length > 0)
+      throw new Error(`a cycle: ${stuck.map(({ name, wait }) => `${name} waits for ${wait.what}`).join('; ')}`);
     for (const table of TABLES)
       if (String(this.rows[table]) !== String(this.rowsAt(table, this.now))) throw new Error(`table ${table} differs`);
   }
 }
 
 function check(rules) {
-  const property = fc.property(fc.noBias(fc.noShrink(fc.integer({ min: 1, max: 2 ** 31 - 2 }))), fc.boolean(), (seed, synchronous) => {
-    let state = seed;
-    new World((below) => (state = (state * 48271) % (2 ** 31 - 1)) % below, synchronous, rules).play();
-  });
+  const property = fc.property(
+    fc.noBias(fc.noShrink(fc.integer({ min: 1, max: 2 ** 31 - 2 }))),
+    fc.boolean(),
+    (seed, synchronous) => {
+      let state = seed;
+      new World((below) => (state = (state * 48271) % (2 ** 31 - 1)) % below, synchronous, rules).play();
+    },
+  );
   return fc.check(property, { seed: 1, numRuns: 3000 }).errorInstance?.message;
 }
 

@@ -23,11 +23,20 @@ const lsnOf = (index) => BigInt(100 * (index + 1));
 /** The steps that apply gets for these transactions: written as records, and read in the form `rows`. */
 function stepsOf(transactions) {
   const values = [];
-  const append = (head, headBytes, body, bytes) => values.push(Buffer.concat([head.subarray(0, headBytes), body.subarray(0, bytes)]));
+  const append = (head, headBytes, body, bytes) =>
+    values.push(Buffer.concat([head.subarray(0, headBytes), body.subarray(0, bytes)]));
   const writer = new LaneWriter({ node: 'p', lane: 'main', epoch: 1, instance: 'i' }, 0n, 1000);
   writer.open('s', { start: 0, append }, { prev: null, marked: 0n });
   for (const [index, { changes, ...fields }] of transactions.entries()) {
-    writer.begin({ lsn: lsnOf(index), xid: index, time: TIME, origin: 'p', catalog: 1, mayCarry: () => true, ...fields });
+    writer.begin({
+      lsn: lsnOf(index),
+      xid: index,
+      time: TIME,
+      origin: 'p',
+      catalog: 1,
+      mayCarry: () => true,
+      ...fields,
+    });
     for (const [n, change] of changes.entries()) {
       const topic = writer.topicFor('s', false);
       topic.beginChange().text(JSON.stringify({ n, ...change }));
@@ -37,13 +46,17 @@ function stepsOf(transactions) {
   }
   const bytes = Buffer.concat(values);
   let end = 0;
-  const messages = values.map((value, offset) => ({ offset, value: String(value), span: { bytes, start: end, end: (end += value.length) } }));
+  const messages = values.map((value, offset) => ({
+    offset,
+    value: String(value),
+    span: { bytes, start: end, end: (end += value.length) },
+  }));
   const merger = new Merger((set) => set, START, 'rows');
   const [reader] = merger.readers;
   const steps = [];
-  for (let index = 0; index < messages.length; ) {
+  for (let index = 0; index < messages.length;) {
     index = reader.push(messages[index]) ? index + 1 : merger.extend(reader, messages, index);
-    for (let step; (step = merger.next()); ) steps.push(step);
+    for (let step; (step = merger.next());) steps.push(step);
   }
   return steps;
 }
@@ -53,7 +66,13 @@ async function apply(transactions, filters, fetches = 1) {
   const steps = stepsOf(transactions);
   const [batcher, commits, forms] = [new Batcher(), [], new Set()];
   const outcome = { commits, forms, stop: undefined };
-  const described = (slice) => parsed(slice).map(({ lsn, changes, transaction }) => ({ lsn, changes, ...(transaction.ddl && { ddl: true }), origin: transaction.origin }));
+  const described = (slice) =>
+    parsed(slice).map(({ lsn, changes, transaction }) => ({
+      lsn,
+      changes,
+      ...(transaction.ddl && { ddl: true }),
+      origin: transaction.origin,
+    }));
   let open;
   for (let at = 0, size = Math.ceil(steps.length / fetches); at < steps.length; at += size) {
     for (const item of filtered(steps.slice(at, at + size), filters)) {
@@ -82,7 +101,9 @@ async function apply(transactions, filters, fetches = 1) {
 
 const written = ({ commits }) => commits.flat().flatMap(({ lsn, changes }) => changes.map(({ n }) => `${lsn}.${n}`));
 const expected = (transactions, keeps = () => true) =>
-  transactions.flatMap(({ changes, origin }, i) => changes.flatMap((change, n) => (keeps(change, lsnOf(i), origin) ? `${lsnOf(i)}.${n}` : [])));
+  transactions.flatMap(({ changes, origin }, i) =>
+    changes.flatMap((change, n) => (keeps(change, lsnOf(i), origin) ? `${lsnOf(i)}.${n}` : [])),
+  );
 const lsns = ({ commits }) => commits.map((commit) => commit.map(({ lsn }) => Number(lsn)));
 const small = (count) => Array.from({ length: count }, (_, id) => ({ changes: [insert('t', id)] }));
 
@@ -93,14 +114,20 @@ const change = fc.oneof(
 const stream = fc.array(
   fc.record({
     origin: fc.constantFrom('p', 'p', 'p', 'p', 'other', 'us'),
-    changes: fc.oneof({ weight: 6, arbitrary: fc.array(change, { minLength: 1, maxLength: 3 }) }, fc.array(change, { minLength: 20, maxLength: 40 })),
+    changes: fc.oneof(
+      { weight: 6, arbitrary: fc.array(change, { minLength: 1, maxLength: 3 }) },
+      fc.array(change, { minLength: 20, maxLength: 40 }),
+    ),
   }),
   { minLength: 1, maxLength: 25, size: 'max' },
 );
 const anyLsn = fc.integer({ min: 0, max: 52 }).map((half) => BigInt(half * 50));
 const holds = (...args) => {
   const predicate = args.pop();
-  return fc.assert(fc.asyncProperty(stream, fc.integer({ min: 1, max: 9 }), ...args, predicate), { seed: 1, numRuns: 100 });
+  return fc.assert(fc.asyncProperty(stream, fc.integer({ min: 1, max: 9 }), ...args, predicate), {
+    seed: 1,
+    numRuns: 100,
+  });
 };
 
 describe('the batcher', () => {
@@ -130,19 +157,26 @@ describe('the batcher', () => {
 test('a filter that says nothing about bytes sees every change', () =>
   holds(async (transactions, fetches) => {
     const noDeletes = { take: (slice) => [{ ...slice, changes: slice.changes.filter(({ op }) => op !== 'delete') }] };
-    expect(written(await apply(transactions, [noDeletes], fetches))).toEqual(expected(transactions, ({ op }) => op !== 'delete'));
+    expect(written(await apply(transactions, [noDeletes], fetches))).toEqual(
+      expected(transactions, ({ op }) => op !== 'delete'),
+    );
   }));
 
 test('our own writes never come back, and those of others only if they are forwarded', () =>
   holds(fc.boolean(), async (transactions, fetches, forwardAll) => {
     const outcome = await apply(transactions, [originFilter({ node: 'us', forwardAll, sets: ['s'] })], fetches);
-    expect(written(outcome)).toEqual(expected(transactions, (_, __, origin) => origin === 'p' || (forwardAll && origin === 'other')));
+    expect(written(outcome)).toEqual(
+      expected(transactions, (_, __, origin) => origin === 'p' || (forwardAll && origin === 'other')),
+    );
   }));
 
 test('a reader that is given a limit applies exactly what lies up to it, each time it is moved', () =>
   holds(anyLsn, anyLsn, async (transactions, fetches, first, more) => {
     const later = [first + more];
-    const limit = { lsn: first, reached: async () => (later.length > 0 ? ((limit.lsn = later.pop()), 'moved') : 'done') };
+    const limit = {
+      lsn: first,
+      reached: async () => (later.length > 0 ? ((limit.lsn = later.pop()), 'moved') : 'done'),
+    };
     const outcome = await apply(transactions, [new PauseFilter(limit, START)], fetches);
     expect(written(outcome)).toEqual(expected(transactions, (_, lsn) => lsn <= first + more));
     expect(outcome.stop).toBe(lsnOf(transactions.length - 1) >= first + more ? 'end' : undefined);
@@ -153,7 +187,10 @@ describe('while a table is copied', () => {
     holds(anyLsn, anyLsn, async (transactions, fetches, ofT, ofU) => {
       const main = await apply(transactions, [new MainTableFilter(new Set([key('t')]), {})], fetches);
       expect(written(main)).toEqual(expected(transactions, ({ table }) => table !== 't'));
-      const snapshots = new Map([[key('t'), ofT], [key('u'), ofU]]);
+      const snapshots = new Map([
+        [key('t'), ofT],
+        [key('u'), ofU],
+      ]);
       const catchUp = await apply(transactions, [new CatchUpFilter(snapshots)], fetches);
       expect(written(catchUp)).toEqual(expected(transactions, ({ table }, lsn) => lsn > snapshots.get(key(table))));
     }));
@@ -165,8 +202,16 @@ describe('while a table is copied', () => {
 
   test('a request for a copy counts from its own place in the transaction', async () => {
     const excluded = new Set();
-    const tables = { request: async (_, { table }) => excluded.add(key(table)), readExcluded: async () => new Set(excluded) };
-    const changes = [insert('t'), { op: 'sync', schema: 'public', table: 't', replace: true }, insert('t'), insert('u')];
+    const tables = {
+      request: async (_, { table }) => excluded.add(key(table)),
+      readExcluded: async () => new Set(excluded),
+    };
+    const changes = [
+      insert('t'),
+      { op: 'sync', schema: 'public', table: 't', replace: true },
+      insert('t'),
+      insert('u'),
+    ];
     const outcome = await apply([{ changes }, ...small(2)], [new MainTableFilter(new Set(), tables)]);
     expect(written(outcome)).toEqual(['100.0', '100.3']);
   });
@@ -174,7 +219,8 @@ describe('while a table is copied', () => {
 
 test('the delete guard lets through all before the first transaction that removes too much, and nothing of that one', () =>
   holds(fc.nat(12), async (transactions, fetches, most) => {
-    const removesTooMuch = ({ changes }) => changes.some(({ op }) => op === 'truncate') || changes.filter(({ op }) => op === 'delete').length > most;
+    const removesTooMuch = ({ changes }) =>
+      changes.some(({ op }) => op === 'truncate') || changes.filter(({ op }) => op === 'delete').length > most;
     const [held, next] = [...transactions.keys()].filter((i) => removesTooMuch(transactions[i]));
     const recorded = [];
     const guard = (released?) => new DeleteGuard(most, released, async ({ lsn }) => recorded.push(lsn));
@@ -183,14 +229,17 @@ test('the delete guard lets through all before the first transaction that remove
     expect(recorded).toEqual(held === undefined ? [] : [lsnOf(held)]);
     if (held === undefined) return;
     expect(outcome.stop).toMatch(/it is held/);
-    expect(written(await apply(transactions, [guard(lsnOf(held))], fetches))).toEqual(expected(transactions.slice(0, next)));
+    expect(written(await apply(transactions, [guard(lsnOf(held))], fetches))).toEqual(
+      expected(transactions.slice(0, next)),
+    );
   }));
 
 test('a large transaction that shows its number only at its end is taken back, and skipped at the next attempt', async () => {
   const transactions = [...small(1), { changes: many(50, insert) }, ...small(1)];
   const [request] = stepsOf(transactions).find(({ lsn, last }) => lsn === 200n && last).sequences;
   const [lessons, kept] = [new Lessons(), []];
-  const skipping = (requests) => apply(transactions, [new SkipFilter(requests, lessons, async (_, __, { changes }) => kept.push(...changes))], 2);
+  const skipping = (requests) =>
+    apply(transactions, [new SkipFilter(requests, lessons, async (_, __, { changes }) => kept.push(...changes))], 2);
   const first = await skipping([request]);
   expect([written(first), first.stop]).toEqual([['100.0'], expect.stringMatching(/read again/)]);
   expect(written(await skipping(lessons.skips))).toEqual(['100.0', '300.0']);
@@ -198,11 +247,17 @@ test('a large transaction that shows its number only at its end is taken back, a
 });
 
 test('the suspects of a failed batch are applied one by one', async () => {
-  expect(lsns(await apply(small(6), [isolationFilter({ from: 300n, to: 400n })]))).toEqual([[100, 200], [300], [400], [500, 600]]);
+  expect(lsns(await apply(small(6), [isolationFilter({ from: 300n, to: 400n })]))).toEqual([
+    [100, 200],
+    [300],
+    [400],
+    [500, 600],
+  ]);
 });
 
 test('commits are short only while rows take the row path', async () => {
-  const sizes = async (rowByRow) => lsns(await apply(small(450), [shortCommitsFilter({ rowByRow })])).map(({ length }) => length);
+  const sizes = async (rowByRow) =>
+    lsns(await apply(small(450), [shortCommitsFilter({ rowByRow })])).map(({ length }) => length);
   expect([await sizes(true), await sizes(false)]).toEqual([[200, 200, 50], [450]]);
 });
 

@@ -4,7 +4,7 @@ import { type Lsn, type Offset, type Position, type Sequence, formatLsn, parseLs
 import type { ReaderId, Subscription } from '../plan/subscription';
 
 export interface HeldTransaction {
-  /** Of the subscription. A later one judges the transaction anew. */
+  /** The subscription's revision. A later one judges the transaction anew. */
   revision: number;
   lsn: Lsn;
   sequences: Sequence[];

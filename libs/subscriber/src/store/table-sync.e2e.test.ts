@@ -5,7 +5,11 @@ import fc from 'fast-check';
 import { transition } from '../plan/table-sync';
 import { advance, readTables } from './table-sync';
 
-const request = fc.record({ type: fc.constant('request'), method: fc.constantFrom('add', 'merge', 'replace', 'mend'), inSql: fc.boolean() });
+const request = fc.record({
+  type: fc.constant('request'),
+  method: fc.constantFrom('add', 'merge', 'replace', 'mend'),
+  inSql: fc.boolean(),
+});
 /** In the order of a table's life, so that every state is reached often. */
 const LIFE = [
   { type: 'claim', lane: 'main', empty: false },
@@ -15,7 +19,10 @@ const LIFE = [
   { type: 'handover' },
 ];
 const other = fc.constantFrom({ type: 'release', applied: 40n }, { type: 'missing' }, { type: 'forget' });
-const events = fc.array(fc.tuple(request, fc.nat(LIFE.length), fc.array(other, { maxLength: 1 })), { minLength: 2, maxLength: 4 });
+const events = fc.array(fc.tuple(request, fc.nat(LIFE.length), fc.array(other, { maxLength: 1 })), {
+  minLength: 2,
+  maxLength: 4,
+});
 
 test('what is stored follows the transition function, whether a request comes from apply or from SQL', async () => {
   const server = await Postgres.start({ fsync: 'off' });
@@ -31,7 +38,8 @@ test('what is stored follows the transition function, whether a request comes fr
       for (const event of rounds.flatMap(([first, steps, more]) => [first, ...LIFE.slice(0, steps), ...more])) {
         const { inSql, method } = event;
         const flags = [/replace|mend/.test(method), method === 'mend', method === 'merge'];
-        if (inSql) await session.run('SELECT walbus.queue_copy(1, $1, $2, $3, $4, $5)', [table.schema, table.table, ...flags]);
+        if (inSql)
+          await session.run('SELECT walbus.queue_copy(1, $1, $2, $3, $4, $5)', [table.schema, table.table, ...flags]);
         else await advance(session, 1, [table], event);
         state = transition(state, event);
         expect((await readTables(session, 1, [table]))[0]?.state).toEqual(state);

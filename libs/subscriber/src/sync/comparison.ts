@@ -31,7 +31,7 @@ export interface Difference {
 interface Side {
   session: Session;
   id: number;
-  /** Ends in a condition. */
+  /** SQL for after FROM. It ends in a WHERE condition, to which more can be added. */
   from: string;
   /** By the subscriber's name for it, a column as it would read there. */
   value: (name: string) => string;
@@ -42,7 +42,7 @@ const textOf = (values: string[]): string => `ROW(${values.join(', ')})::text CO
 export class Comparison {
   /** How many of the provider's rows have been read. */
   rows = 0;
-  /** The subscriber's. */
+  /** The session on the subscriber. */
   readonly session: Session;
   /** The columns that are compared. */
   readonly names: string[];

@@ -7,9 +7,9 @@ import type { Peers } from '../read/reader';
 export interface CopyJob {
   link: Link;
   peers: Peers;
-  /** The catch-up readers'. */
+  /** What the catch-up readers have learnt from their failures. */
   lessons: Lessons;
-  /** On the subscriber. It outlasts the task. */
+  /** A session on the subscriber that outlasts the task. */
   session: Session;
   /** Ends the task, and all sessions that it has opened. */
   signal: AbortSignal;

@@ -26,7 +26,7 @@ export interface Structure {
   tables: string;
   indexes: string;
   references: string[];
-  /** JSON, for walbus.adopt_objects. */
+  /** The owners of the objects on the provider, as JSON for walbus.adopt_objects. */
   owners: string;
 }
 

@@ -42,7 +42,7 @@ export interface VerifyOptions {
 interface Finding {
   source: SourceTable;
   verdict: Verdict;
-  /** Has all that is to be mended. */
+  /** Selects at least all the rows that are to be repaired. */
   selection?: Selection;
 }
 

@@ -27,7 +27,7 @@ interface Description {
   triggers: boolean;
   /** Null if it could become apply's role anyway. */
   untrustedOwner: number | null;
-  /** Every write may run code. */
+  /** True if every write may run the application's code. */
   code: boolean;
   /** The columns whose defaults run code. */
   codeDefaults: string[];
@@ -57,7 +57,7 @@ export class Table {
   readonly uniques: string[][];
   readonly triggers: boolean;
   readonly columns: Map<string, Column>;
-  /** Some write may run the application's code. */
+  /** True if some write may run the application's code. */
   readonly runsCode: boolean;
 
   constructor(
