@@ -36,8 +36,8 @@ export default typescript.config(
   }),
   {
     files: ['{apps,libs,test}/**/*.ts'],
-    // The one file that hands the bin's commands to the apps.
-    ignores: ['apps/cli/src/services.ts'],
+    // One file hands the bin's commands to the apps, and a test on real servers must start them.
+    ignores: ['apps/cli/src/services.ts', '**/*.e2e.test.ts'],
     plugins: { '@nx': nx },
     rules: {
       '@nx/enforce-module-boundaries': [

@@ -15,6 +15,8 @@ export default {
     ],
     '\\.sql$': '<rootDir>/tools/jest-sql.mjs',
   },
+  // A global is slow to look up inside Jest's sandbox, and the property tests use these millions of times.
+  sandboxInjectedGlobals: ['Array', 'BigInt', 'JSON', 'Math', 'Number', 'Object', 'String', 'Symbol'],
   globalSetup: '<rootDir>/tmp/global-setup.js',
   globalTeardown: '<rootDir>/tools/jest-teardown.mjs',
   reporters: ['default', '<rootDir>/tools/jest-totals.mjs'],

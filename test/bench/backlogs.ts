@@ -1,7 +1,7 @@
 // Drains the same backlog with built-in replication and with walbus, one after the other.
 import { readdirSync, statSync, writeFileSync } from 'node:fs';
-import { join } from 'node:path';
-import { scratchFolder, until } from '@walbus/stack';
+import { join, resolve } from 'node:path';
+import { Service, scratchFolder, until } from '@walbus/stack';
 import { Site } from '../support/site';
 import { keepInOrder } from '../support/ways';
 import { cpuSeconds, medians, peakMegabytes, report, requireEqual, startServer, timed } from './measure';
@@ -63,7 +63,11 @@ function topicMegabytes(kafka, { name }) {
 }
 
 /** With `ordered`, each table of each subscriber has a replica trigger. */
-export async function backlogs(kafka, { names = Object.keys(BACKLOGS), size, runs, pglogical }, ordered = false) {
+export async function backlogs(
+  kafka,
+  { names = Object.keys(BACKLOGS), size, runs, pglogical, beside },
+  ordered = false,
+) {
   const preload = pglogical ? { shared_preload_libraries: 'pglogical', max_worker_processes: '20' } : {};
   const [providing, subscribing] = [await startServer(preload), await startServer(preload)];
   const provider = await bank(providing, 'provider', kafka.address);
@@ -76,7 +80,8 @@ export async function backlogs(kafka, { names = Object.keys(BACKLOGS), size, run
   await provider.sql(`SELECT walbus.replication_set_add_all_tables('default', '{public}')`);
   await Promise.all([provider.startDecoder(), ours.startApply()]);
   await ours.subscribe(provider, 'synchronize_data := false');
-  const services = [provider.decoder, ours.apply];
+  const builds = { '': [provider.decoder, ours.apply] };
+  let services = builds[''];
   const contenders = {
     'built-in': await subscribeBuiltIn(provider, await subscriber('builtin')),
     ...(pglogical && { pglogical: await subscribePglogical(provider, await subscriber('pglogical')) }),
@@ -87,6 +92,15 @@ export async function backlogs(kafka, { names = Object.keys(BACKLOGS), size, run
     },
   };
   await contenders.walbus.stop();
+  if (beside) {
+    const start = ([command, { url }]) =>
+      Service.start([resolve(beside), command, '--database', url, '--kafka', kafka.address]);
+    services = builds[', other build'] = await Promise.all(
+      Object.entries({ decoder: provider, apply: ours }).map(start),
+    );
+    await Promise.all(services.map((service) => service.ready()));
+    await contenders.walbus.stop();
+  }
 
   let finish = 0;
   async function drain({ site, start, stop }) {
@@ -108,8 +122,13 @@ export async function backlogs(kafka, { names = Object.keys(BACKLOGS), size, run
 
   const results = {};
   for (const name of names) {
-    const samples = [];
-    for (let run = 0; run < runs; run++) {
+    const samples = Object.fromEntries(Object.keys(builds).map((build) => [build, []]));
+    // Two builds take turns, each on a backlog of its own, and neither always goes first.
+    const turns = Array.from({ length: runs }, (_, run) =>
+      (run % 2 ? Object.keys(builds).reverse() : Object.keys(builds)).map((build) => ({ run, build })),
+    );
+    for (const { run, build } of turns.flat()) {
+      services = builds[build];
       const before = topicMegabytes(kafka, provider);
       await BACKLOGS[name](provider, size);
       await provider.sql('INSERT INTO finish VALUES ($1)', [++finish]);
@@ -118,7 +137,7 @@ export async function backlogs(kafka, { names = Object.keys(BACKLOGS), size, run
       const order = Object.keys(contenders);
       for (const who of run % 2 ? order.reverse() : order) drained[who] = await drain(contenders[who]);
       const [{ seconds, cpu, used }, builtIn] = [drained.walbus, drained['built-in']];
-      samples.push({
+      samples[build].push({
         ratio: builtIn.seconds / seconds,
         ...(pglogical && { "pglogical's": builtIn.seconds / drained.pglogical.seconds }),
         'built-in s': builtIn.seconds,
@@ -134,7 +153,7 @@ export async function backlogs(kafka, { names = Object.keys(BACKLOGS), size, run
         'topic MB': topicMegabytes(kafka, provider) - before,
       });
     }
-    results[name] = medians(samples);
+    for (const build of Object.keys(builds)) results[name + build] = medians(samples[build]);
   }
   const title = `Backlogs at ${size} times their size${ordered ? ', with replica triggers' : ''}, medians of ${runs}`;
   report(`${title}. Ratio: speed over built-in's. CPU in seconds.`, results);

@@ -1,4 +1,4 @@
-// npm run bench -- [part…] [--backlog NAME]… [--size N] [--runs N] [--pglogical]
+// npm run bench -- [part…] [--backlog NAME]… [--size N] [--runs N] [--pglogical] [--beside OTHER/dist/walbus.js]
 import { cpus } from 'node:os';
 import { parseArgs } from 'node:util';
 import { Kafka } from '@walbus/stack';
@@ -37,6 +37,7 @@ async function main() {
       backlog: { type: 'string', multiple: true },
       size: { type: 'string', default: '1' },
       runs: { type: 'string', default: '1' },
+      beside: { type: 'string' },
       pglogical: { type: 'boolean' },
     },
   });

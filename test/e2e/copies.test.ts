@@ -33,8 +33,8 @@ const churn = (n) => `INSERT INTO t (id, v) VALUES (${n}, 0); DELETE FROM t WHER
 
 describe('under synchronous commit', () => {
   const SYNCHRONOUS = { synchronous_commit: 'on' };
-  async function synchronousLink() {
-    const pair = await world.link(`${T}; ${FILL}`);
+  async function synchronousLink(more = '') {
+    const pair = await world.link(`${T}; ${FILL}; ${more}`, { options: 'copy_jobs := 1' });
     await pair.provider.sql(FOLLOW);
     await pair.provider.sql(`ALTER SYSTEM SET synchronous_standby_names = 'sub'`);
     await pair.provider.sql('SELECT pg_reload_conf()');
@@ -75,14 +75,18 @@ describe('under synchronous commit', () => {
   });
 
   test("a copy lets go of DDL that holds the provider's table and waits for the subscriber", async () => {
-    const pair = await synchronousLink();
+    const pair = await synchronousLink(
+      'CREATE TABLE larger AS SELECT generate_series(1, 5000) id; ANALYZE larger; ALTER TABLE larger ADD PRIMARY KEY (id)',
+    );
     const { provider, subscriber } = pair;
-    // The copy has its snapshot, and stands before its first look at the table.
+    // The larger table is copied first, so the other waits with its snapshot taken and no lock on the provider.
     const blocker = await subscriber.connect();
-    await blocker.run('BEGIN; LOCK t');
-    await replace(subscriber);
+    await blocker.run('BEGIN; LOCK larger IN SHARE MODE');
+    await subscriber.sql(
+      `SELECT walbus.alter_subscription_resynchronize_table('sub', name::regclass) FROM unnest('{t,larger}'::text[]) name`,
+    );
     await until('the copy to wait', () =>
-      subscriber.value(`SELECT true FROM pg_locks WHERE NOT granted AND relation = 't'::regclass`),
+      subscriber.value(`SELECT true FROM pg_locks WHERE NOT granted AND relation = 'larger'::regclass`),
     );
     const migration = (await provider.connect(SYNCHRONOUS)).run('ALTER TABLE t RENAME v TO w');
     await until('the commit to wait', () =>
@@ -189,7 +193,7 @@ describe('followed DDL that comes while a copy is pending', () => {
         'UPDATE t SET v = 99999',
         REWRITE,
         'UPDATE t SET v = id',
-        'ALTER TABLE t ALTER v TYPE smallint',
+        'ALTER TABLE t ALTER v TYPE smallint, ALTER v SET NOT NULL',
         'ALTER TABLE t ADD UNIQUE (v)',
       ],
     ],
@@ -212,6 +216,16 @@ describe('followed DDL that comes while a copy is pending', () => {
         'ALTER TABLE o RENAME TO t',
         'INSERT INTO t VALUES (1)',
         'DELETE FROM x WHERE id = 1',
+      ],
+    ],
+    [
+      'and refers to them in a command of its own',
+      [
+        REWRITE,
+        'INSERT INTO t VALUES (500)',
+        'CREATE TABLE child (id int PRIMARY KEY)',
+        'INSERT INTO child VALUES (500)',
+        `SELECT walbus.replicate_ddl_command('ALTER TABLE public.child ADD FOREIGN KEY (id) REFERENCES public.t;')`,
       ],
     ],
     ['and drops the table', [REWRITE, 'DROP TABLE t', T, 'INSERT INTO t VALUES (1)']],

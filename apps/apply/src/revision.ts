@@ -31,7 +31,7 @@ export class Revision {
   ) {}
 
   /** Takes the subscription as it has just been read, and gives the jobs that should run now, by name. */
-  *jobsFor(subscription: Subscription): Generator<[part: string, Work]> {
+  *jobsFor(subscription: Subscription): Generator<[part: string, Work], void, void> {
     const { peers, lease } = this;
     const { stage, enabled, prepared, hasCopyWork, dsn, lanes, brokers } = (this.subscription = subscription);
     this.events.emit('read');

@@ -1,4 +1,3 @@
-import type { Clusters } from '@walbus/bus';
 import { WalbusError } from '@walbus/errors';
 import { type TableName, tableLabel } from '@walbus/records';
 import type { Verdict } from '@walbus/subscriber';

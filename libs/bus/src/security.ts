@@ -3,7 +3,7 @@
 import { readFileSync } from 'node:fs';
 import type { ConnectionOptions } from 'node:tls';
 import { WalbusError, within } from '@walbus/errors';
-import type { SASLOptions } from './wire';
+import type { SASLOptions } from './wire/sasl';
 
 const PEMS = { ca: 'ssl.ca', cert: 'ssl.certificate', key: 'ssl.key' };
 const KNOWN = [

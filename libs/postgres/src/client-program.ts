@@ -4,7 +4,7 @@ import { join } from 'node:path';
 import { passwordOf, readConnectionString } from './connection-string';
 import { type Pair, formatPairs } from './conninfo';
 import { type Keywords, VARIABLES } from './keywords';
-import { locate } from './session';
+import { locate } from './connect';
 
 /** Passed as they are. A program that is too old to know one refuses it, whereas it would ignore a variable. */
 const PASSED: (keyof Keywords)[] = [

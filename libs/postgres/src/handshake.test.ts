@@ -1,7 +1,7 @@
 // Servers that no real PostgreSQL would stand in for.
 import { once } from 'node:events';
 import { type AddressInfo, createServer } from 'node:net';
-import { connect } from './session';
+import { connect } from './connect';
 
 function message(type, ...parts) {
   const bytes = Buffer.concat([Buffer.from(`${type}....`), ...parts.map((part) => Buffer.from(part))]);

@@ -1,4 +1,5 @@
 export * from './client-program';
+export * from './connect';
 export { fromFile, readConnectionString } from './connection-string';
 export * from './quote';
 export * from './replication-stream';

@@ -1,5 +1,5 @@
 import { type Change, isRowChange, tableKey } from './change';
-import type { Lsn } from './lsn';
+import { type Lsn, parseLsn } from './lsn';
 import type { Offset } from './offset';
 import type { RawChange } from './codec/raw-change';
 import type { Span, TransactionRecord } from './record';
@@ -81,7 +81,17 @@ export function parsed(slice: SliceIn['rows']): Slice[] {
     return [{ ...head, form: 'objects', changes: rows.map((row) => row.parse()) }];
   }
   const { run, rows, sequences } = slice;
-  const slices = run.slices(sequences[0]!.set);
+  const { set } = sequences[0]!;
+  const slices = run.records().map((record): Slice => ({
+    kind: 'slice',
+    form: 'objects',
+    transaction: record,
+    lsn: parseLsn(record.lsn),
+    changes: record.changes,
+    first: true,
+    last: true,
+    sequences: [{ set, offset: record.seq }],
+  }));
   if (rows.length === run.rows.length) return slices;
   const kept = new Set(rows.map(({ shape }) => shape.tableKey));
   return slices.map((each) => ({

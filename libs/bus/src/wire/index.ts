@@ -1,6 +1,5 @@
 // The one interface to kafkajs, which no file outside this folder may import. kafkajs-internals.d.ts says why each
 // reach below its public API is needed.
-export type { SASLOptions } from 'kafkajs';
 export * from './admin';
 export { nameOf } from './connections';
 export * from './coordinator';

@@ -1,10 +1,8 @@
 // Small transactions that follow each other in one topic, with nothing between them in any other, travel as one slice.
 // Their records differ only in a few fields, so the reading rules are checked on the bytes.
-import { parseLsn } from '../lsn';
 import type { RawChange } from './raw-change';
 import type { Message, TransactionRecord } from '../record';
 import type { RowScanner } from './row-scanner';
-import type { Slice } from '../step';
 import { HEADER, TIME_BYTES, sharedFields } from './header';
 import { type Bytes, bytesOf, sameBytes, startsWith, viewOf } from './words';
 
@@ -73,22 +71,11 @@ export class Run {
     return true;
   }
 
-  /** Each transaction by itself, with its changes parsed. */
-  slices(set: string): Slice[] {
-    return this.members.map(({ start, end }) => {
-      const record = JSON.parse(this.bytes.toString('utf8', start, end)) as TransactionRecord;
-      const { lsn, changes, seq: offset } = record;
-      return {
-        kind: 'slice',
-        form: 'objects',
-        transaction: record,
-        lsn: parseLsn(lsn),
-        changes,
-        first: true,
-        last: true,
-        sequences: [{ set, offset }],
-      };
-    });
+  /** Each transaction's record, parsed. */
+  records(): TransactionRecord[] {
+    return this.members.map(
+      ({ start, end }) => JSON.parse(this.bytes.toString('utf8', start, end)) as TransactionRecord,
+    );
   }
 
   /** Past the text. If it is not there, past the buffer, where no later field is found either. */

@@ -25,7 +25,7 @@ export class DeleteGuard implements Filter {
     private readonly record: (stopped: Stopped) => Promise<void>,
   ) {}
 
-  *take(slice: Parsed): Generator<Item> {
+  *take(slice: Parsed): Generator<Item, void, void> {
     if (slice.lsn === this.released) return yield slice;
     if (slice.first) [this.deletes, this.otherReason] = [0, undefined];
     const passedSoFar = !slice.first && !this.isStopped();

@@ -28,20 +28,20 @@ export class PauseFilter implements Filter {
     return slice.form === 'run' && slice.lsn > lsn ? undefined : this.pass(slice, slice.lsn);
   }
 
-  *takeSignal(signal: Signal): Generator<Item> {
+  *takeSignal(signal: Signal): Generator<Item, void, void> {
     if (signal.kind === 'passed' || signal.kind === 'abort') return yield* this.pass(signal);
     yield signal;
     yield* this.pauses();
   }
 
-  private *pass(step: Step<Part>, next?: Lsn): Generator<Item> {
+  private *pass(step: Step<Part>, next?: Lsn): Generator<Item, void, void> {
     yield* this.pauses(next);
     this.progress.add(step);
     this.inTransaction = step.kind === 'slice' && !step.last;
     yield step;
   }
 
-  private *pauses(next?: Lsn): Generator<Item> {
+  private *pauses(next?: Lsn): Generator<Item, void, void> {
     const { limit, progress } = this;
     while (!this.inTransaction && limit.lsn !== undefined && (progress.lsn >= limit.lsn || (next ?? 0n) > limit.lsn)) {
       let done = false;

@@ -20,7 +20,7 @@ export class SkipFilter implements Filter {
     private readonly keep: (session: Session, request: Sequence, slice: Slice) => Promise<void>,
   ) {}
 
-  *take(slice: Parsed): Generator<Item> {
+  *take(slice: Parsed): Generator<Item, void, void> {
     const found = this.requests.find(
       (request) => request.lsn === slice.lsn || (slice.last && slice.sequences.some((each) => isSame(each, request))),
     );

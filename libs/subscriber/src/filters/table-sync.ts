@@ -24,7 +24,7 @@ export class MainTableFilter implements Filter {
     return [this.excluded.size === 0 ? slice : withTables(slice, (key) => !this.excluded.has(key))];
   }
 
-  *take(slice: Parsed): Generator<Item> {
+  *take(slice: Parsed): Generator<Item, void, void> {
     if (this.excluded.size === 0 && !slice.changes.some(({ op }) => op === 'sync')) return yield slice;
     const sets = slice.last ? slice.sequences.map(({ set }) => set) : slice.sets;
     let { first } = slice;
@@ -43,7 +43,7 @@ export class MainTableFilter implements Filter {
     yield { ...slice, first, changes };
   }
 
-  *takeSignal(signal: Signal): Generator<Item> {
+  *takeSignal(signal: Signal): Generator<Item, void, void> {
     yield signal;
     if (signal.kind === 'abort')
       yield { kind: 'wait', until: async () => void (this.excluded = await this.tables.readExcluded()) };

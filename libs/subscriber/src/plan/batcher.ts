@@ -35,7 +35,7 @@ export class Batcher {
   private batch: Batch = { kind: 'batch', slices: [], steps: [] };
   private inTransaction = false;
 
-  *take(item: Item): Generator<Command> {
+  *take(item: Item): Generator<Command, void, void> {
     switch (item.kind) {
       case 'slice':
         return yield* this.takeSlice(item);
@@ -53,7 +53,7 @@ export class Batcher {
     }
   }
 
-  private *takeSlice(slice: Part): Generator<Command> {
+  private *takeSlice(slice: Part): Generator<Command, void, void> {
     assert(slice.first !== this.inTransaction, 'the slices of a transaction came out of order');
     if (canShare(slice)) {
       if (sizeOf(slice) > 0) {

@@ -41,7 +41,7 @@ export interface Filter {
   takeSignal?(signal: Signal): Iterable<Item>;
 }
 
-function* through(items: Iterable<Item>, filter: Filter): Generator<Item> {
+function* through(items: Iterable<Item>, filter: Filter): Generator<Item, void, void> {
   for (const item of items) {
     if (item.kind !== 'slice') yield* filter.takeSignal?.(item) ?? [item];
     else if (item.form === 'objects') yield* filter.take(item);

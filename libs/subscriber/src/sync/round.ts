@@ -16,7 +16,7 @@ import { readUpTo } from './catch-up';
 import { type Screened, claim, dropUnpublished, renamedTo, requestedTables, screen, spreadRequest } from './claims';
 import type { CopyJob } from './job';
 import { copySequences } from './sequences';
-import { createStructure, dumpStructure } from './structure';
+import { createStructure, dumpStructure, postponeValidations } from './structure';
 import { copyClaimed } from './table-copy';
 
 const POLL_MS = 30;
@@ -109,6 +109,7 @@ async function copyUnlessInTheWay(outer: CopyJob, provider: Session, lanes: stri
       const dump = await dumpStructure(link, snapshot, writer, sources, signal);
       await writer.transaction(() => createStructure(id, writer, dump, true));
     }
+    if (link.subscription.acceptDdl) await postponeValidations(link, snapshot, session, sources);
     await copySequences(session, provider, sets);
     await copyClaimed(job, snapshot, sources);
   } catch (error) {

@@ -5,7 +5,7 @@ import { mkdtemp, rm, writeFile } from 'node:fs/promises';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { promisify } from 'node:util';
-import { type Snapshot, briefly } from '@walbus/catalog';
+import { type Snapshot, type SourceTable, briefly } from '@walbus/catalog';
 import { WalbusError, sqlState, within } from '@walbus/errors';
 import { type Session, forClientProgram, qualified } from '@walbus/postgres';
 import { type TableName, tableKey } from '@walbus/records';
@@ -183,6 +183,27 @@ async function adopt(session: Session, { owners, indexes }: Structure, indexesPe
     [orphans],
   );
   await session.run('ROLLBACK TO trial; RELEASE trial');
+}
+
+/** A foreign key that came while the table it points at waited for its copy could only be added as NOT VALID. */
+export async function postponeValidations(
+  { subscription }: Link,
+  snapshot: Snapshot,
+  subscriber: Session,
+  copied: SourceTable[],
+): Promise<void> {
+  const valid = await snapshot.session.rows(
+    `SELECT conrelid::regclass::text AS relation, conname FROM pg_constraint
+     WHERE contype = 'f' AND convalidated AND conparentid = 0 AND confrelid = ANY ($1)`,
+    [copied.map(({ id }) => id)],
+  );
+  const commands = await subscriber.value<string[]>(
+    `SELECT ARRAY(SELECT format('ALTER TABLE %s VALIDATE CONSTRAINT %I', conrelid::regclass, conname)
+       FROM json_to_recordset($1) AS valid (relation text, conname name) JOIN pg_constraint USING (conname)
+       WHERE contype = 'f' AND NOT convalidated AND conrelid::regclass::text = relation AND pg_has_role((SELECT relowner FROM pg_class WHERE oid = conrelid), 'USAGE'))`,
+    [JSON.stringify(valid)],
+  );
+  await postpone(subscriber, subscription.id, 'references', commands!);
 }
 
 export async function runPendingStructure(link: Link, stage: StructureStage, signal: AbortSignal): Promise<void> {

@@ -1,9 +1,8 @@
 // A command may come while a table waits for its copy. The stream has left that table's rows behind, so the command can
 // fail here although it ran on the provider. The copy will be of a later state, and cannot begin until the command has run.
 import { sqlState } from '@walbus/errors';
-import { identifier, qualified } from '@walbus/postgres';
+import { qualified } from '@walbus/postgres';
 import { readerOf } from '../plan/table-sync';
-import { postpone } from '../store/pending-structure';
 import { type SyncedTable, readTables } from '../store/table-sync';
 import { subjectOf } from './command-text';
 import type { Target } from './target';
@@ -19,7 +18,6 @@ const CAUSED_BY_ROWS = /^2[23]/;
 interface Culprit {
   schema?: string;
   table?: string;
-  constraint?: string;
 }
 
 /** `attempt` passes the given text on to our own subscribers, and runs it if it is told to. */
@@ -41,8 +39,10 @@ export async function despiteCopies<T>(
       const state = sqlState(error) ?? '';
       if (!NO_SUCH_TABLE.includes(state) && !CAUSED_BY_ROWS.test(state)) throw error;
       await session.run(`ROLLBACK TO before_copy; ${CHECK_SESSION}`);
-      const { schema, table, constraint } = error as Culprit;
-      const culprit = schema && table ? qualified({ schema, table }) : subjectOf(sql).table;
+      const { schema, table } = error as Culprit;
+      const { table: subject, foreignKey } = subjectOf(sql);
+      const culprit = schema && table ? qualified({ schema, table }) : subject;
+      await target.tables.refresh(waiting);
       const stale = culprit ? await waitingFor(target, waiting, culprit) : undefined;
 
       // A table that does not exist yet will be created as it is by then, with this change in it.
@@ -50,22 +50,17 @@ export async function despiteCopies<T>(
         if (structure && stale && !target.tables.find(stale)) return attempt(sql, false);
         throw error;
       }
-      if (stale && isReplaced(stale)) {
-        await truncate(target, [stale]);
-        waiting = waiting.filter((each) => each !== stale);
+      // An error in converting a value names no table, and a script has no one subject.
+      const suspects = waiting.filter((each) => (culprit ? each === stale : sql.includes(each.table)));
+      const emptied = suspects.find((each) => isReplaced(each) && target.tables.find(each));
+      if (emptied) {
+        await truncate(target, [emptied]);
+        waiting = waiting.filter((each) => each !== emptied);
         continue;
       }
-      // A foreign key may point at rows that are still to come. It is validated when they are here.
-      const { foreignKey } = subjectOf(sql);
-      if (state !== FOREIGN_KEY_VIOLATION || !foreignKey || !constraint) throw error;
-      const result = await attempt(
-        `${sql.replace(/[\s;]+$/, '')}${foreignKey === 'add' ? '\nNOT VALID' : ''}`,
-        foreignKey === 'add',
-      );
-      await postpone(session, id, 'references', [
-        `ALTER TABLE ${culprit} VALIDATE CONSTRAINT ${identifier(constraint)}`,
-      ]);
-      return result;
+      // A foreign key may point at rows that are still to come. The copy that brings them has it validated.
+      if (state !== FOREIGN_KEY_VIOLATION || !foreignKey) throw error;
+      return foreignKey === 'add' ? attempt(`${sql.replace(/[\s;]+$/, '')}\nNOT VALID`, true) : attempt(sql, false);
     }
   }
   return attempt(sql, true);
@@ -80,7 +75,6 @@ async function waitingFor(
   waiting: SyncedTable[],
   name: string,
 ): Promise<SyncedTable | undefined> {
-  await tables.refresh(waiting);
   const [named] = await session.rows<{ parts: string[]; ids: number[] }>(
     `SELECT parse_ident($1) AS parts, to_regclass($1)::oid || ARRAY(SELECT relid::oid FROM pg_partition_ancestors(to_regclass($1))) AS ids`,
     [name],
