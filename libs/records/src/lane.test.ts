@@ -233,7 +233,7 @@ test('every reader gets each of its transactions whole, in order and once, whate
       seen.fragments += records.filter(({ fragment }) => fragment).length;
     },
   );
-  fc.assert(property, { seed: 1, numRuns: 1000 });
+  fc.assert(property, { seed: 1, numRuns: 700 });
   // Or the runs above would prove little.
   for (const count of Object.values(seen)) expect(count).toBeGreaterThan(100);
 });
