@@ -9,7 +9,7 @@ import { lanes } from './lanes';
 import { firstCopy } from './first-copy';
 import { rows, sets, tables } from './scale';
 import { idle, latency, subscribers } from './steady';
-import { cutover, verify } from './operations';
+import { cutover, handover, verify } from './operations';
 import { progressRow } from './progress-row';
 
 const PARTS = {
@@ -27,6 +27,7 @@ const PARTS = {
   archiver,
   fanout,
   verify,
+  handover,
   cutover,
 };
 

@@ -1,4 +1,4 @@
-// What an operator waits for: a verification, and the pause of a cutover.
+// What an operator waits for: a verification, a table's handover, and the pause of a cutover.
 import { setTimeout as sleep } from 'node:timers/promises';
 import { connect } from '@walbus/postgres';
 import { openBank, runBank } from '../support/bank';
@@ -27,6 +27,38 @@ export function verify(kafka, { runs }) {
       samples.push({ seconds, 'rows a second': ROWS / seconds });
     }
     report(`Verifying ${ROWS} rows, process start included, medians of ${runs}`, { bulk: medians(samples) });
+  });
+}
+
+export function handover(kafka, { runs }) {
+  return withPair(kafka, '', async (provider, subscriber) => {
+    await openBank(provider, subscriber);
+    await subscriber.subscribe(provider);
+    const load = runBank(provider, 2000);
+    await sleep(3000);
+    const results = {};
+    for (const truncate of [true, false]) {
+      const samples = [];
+      const copy = async () => {
+        await subscriber.sql(`SELECT walbus.alter_subscription_resynchronize_table('sub', 'pgbench_tellers', $1)`, [
+          truncate,
+        ]);
+        await subscriber.synced();
+      };
+      while (samples.length < runs) samples.push({ seconds: await timed(copy) });
+      results[truncate ? 'replaced' : 'merged'] = {
+        ...medians(samples),
+        slowest: Math.max(...samples.map(({ seconds }) => seconds)),
+      };
+    }
+    if (!load.running) throw new Error(load.output);
+    await load.stop();
+    await provider.delivered();
+    await requireEqual(provider, subscriber, ['pgbench_tellers', 'pgbench_accounts']);
+    report(
+      `A small, busy table from request to handover, at up to 2,000 transactions a second, medians of ${runs}`,
+      results,
+    );
   });
 }
 

@@ -170,3 +170,13 @@ test('a winning update without its out-of-line value is reported, and under FULL
   expect(await a.contents('whole')).toEqual(await b.contents('whole'));
   expect(await conflictsOf(a)).toEqual(['update_differs apply_remote_partial', 'update_differs apply_remote']);
 });
+
+test('an update takes its new key from a row that the provider does not have', async () => {
+  const pair = await world.link('CREATE TABLE t (id numeric PRIMARY KEY, v text)');
+  await pair.subscriber.sql(`INSERT INTO t VALUES (2, 'in the way')`);
+  await pair.provider.sql(`INSERT INTO t VALUES (1, 'moved'); UPDATE t SET id = 2; UPDATE t SET id = 2.0`);
+  await expectEqual(pair, 't');
+  expect(await pair.subscriber.sql(`SELECT conflict_type, local_row->>'v' AS v FROM walbus.conflicts`)).toEqual([
+    { conflict_type: 'insert_exists', v: 'in the way' },
+  ]);
+});

@@ -31,6 +31,7 @@ const REMEDIES: Record<string, string> = {
   '42804': SAME_COLUMNS,
   '42P01': SAME_COLUMNS,
   '53': 'Raise the limit that the message names, or free what uses it up.',
+  '55P03': 'It is tried again. If this lasts, find the session that holds the lock in pg_locks, and end it.',
   '57P03': 'Wait until the server has started.',
 };
 

@@ -44,6 +44,8 @@ interface Placed {
   change: RowChange;
 }
 
+const pick = (row: Row, names: string[]): Row => Object.fromEntries(names.map((name) => [name, row[name]!]));
+
 const placed = (slice: SliceIn['rows']): Placed[] =>
   parsed(slice).flatMap((each) => each.changes.filter(isRowChange).map((change) => ({ slice: each, change })));
 
@@ -173,11 +175,31 @@ export class RowPath {
   }
 
   private async update(table: Table, slice: Slice, change: Update): Promise<void> {
+    await this.freeNewKey(table, slice, change);
     const found = await this.tryOrFind(table, change);
     if (found === 'done') return;
     if (!found) return this.conflicts.record(slice, change, 'update_missing', 'skip', null);
     if (found.writtenByProvider || (await this.remoteWins(slice, change, 'update_differs', found)))
       await this.overwrite(table, found, change.row);
+  }
+
+  /**
+   * To its new key, an update is an insert. A row may be in its way that the provider no longer has, as between the
+   * detaching of a partition and the moment that this is noticed. Under other policies the unique index stops the lane.
+   */
+  private async freeNewKey(table: Table, slice: Slice, change: Update): Promise<void> {
+    const { key, row } = change;
+    const names = Object.keys(key);
+    const moves = names.some((name) => Object.hasOwn(row, name) && row[name] !== key[name]);
+    const unique = table.uniques.some(
+      (each) => each.length === names.length && each.every((name) => names.includes(name)),
+    );
+    if (!moves || !unique || this.tables.subscription.policy !== 'apply_remote') return;
+    const other = await this.find(table, identity(table, { ...change, key: pick({ ...key, ...row }, names) }));
+    const ours = other && (await this.find(table, identity(table, change)));
+    if (!other || !ours || (ours.tableoid === other.tableoid && ours.ctid === other.ctid)) return;
+    await this.conflicts.record(slice, change, 'insert_exists', 'apply_remote', other.row);
+    await this.run(table, (parameters) => `DELETE FROM ${table.only} AS t WHERE ${parameters.at(other)}`);
   }
 
   private async delete(table: Table, slice: Slice, change: Delete): Promise<void> {
