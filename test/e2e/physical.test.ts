@@ -46,7 +46,7 @@ test('nothing is published ahead of a synchronous standby; after its promotion a
   await standby.server.halt();
   await provider.sql('INSERT INTO t VALUES (-1)');
   await until('the decoder to say why it waits', () =>
-    /synchronous standbys lack its log/.test(provider.decoder.output),
+    /synchronous standbys lack its WAL/.test(provider.decoder.output),
   );
   expect(await transactionsOf(provider)).toEqual([]);
   await provider.server.halt('crash');
