@@ -1,11 +1,10 @@
 import { type DynamicModule, Module } from '@nestjs/common';
-import { SourceTransport, StepSource } from '@walbus/nest';
+import { SourceTransport, StepSource, StepsController } from '@walbus/nest';
 import { Archive, ArchiverSettings } from './archive';
 import { Archiver } from './archiver';
 import { FilesController } from './files.controller';
 import { ArchiverMetrics } from './metrics';
 import { Recording } from './recording';
-import { StepsController } from './steps.controller';
 
 @Module({ controllers: [FilesController], providers: [Archive, ArchiverMetrics, Archiver] })
 export class ArchiverModule {

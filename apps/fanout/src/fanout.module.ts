@@ -1,11 +1,10 @@
 import { type DynamicModule, Module } from '@nestjs/common';
-import { SourceTransport, StepSource } from '@walbus/nest';
-import { DeliveriesController } from './deliveries.controller';
+import { SourceTransport, StepSource, StepsController } from '@walbus/nest';
 import { Fanout } from './fanout';
 import { FanoutSettings } from './settings';
 
 @Module({
-  controllers: [DeliveriesController],
+  controllers: [StepsController],
   providers: [Fanout, { provide: StepSource, useExisting: Fanout }, SourceTransport],
 })
 export class FanoutModule {

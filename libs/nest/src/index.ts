@@ -1,2 +1,3 @@
-export * from './source-transport';
+export { SourceTransport, StepSource } from './source-transport';
+export * from './steps.controller';
 export * from './walbus-transport';

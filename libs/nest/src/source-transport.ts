@@ -13,6 +13,7 @@ export abstract class StepSource<T = unknown> {
   abstract readonly part: Part;
   /** Reads on from the stored position. The next steps are asked for once the handler has taken the last. */
   abstract open(attempt: Attempt): AsyncIterable<T[]>;
+  abstract take(steps: T[]): Promise<void>;
 }
 
 /** Nest's default filter would replace a handler's error by "Internal server error". */

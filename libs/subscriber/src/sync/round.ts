@@ -32,8 +32,8 @@ export async function copyRound(job: CopyJob): Promise<void> {
     );
   }
   const { session: provider } = await link.toProvider(signal);
-  const { listed, wantsSequences, ready, failure } = await choose(job, provider);
-  if (ready.length > 0 || wantsSequences) {
+  const { listed, requestedAll, ready, failure } = await choose(job, provider);
+  if (ready.length > 0 || requestedAll) {
     await session.transaction(() => claim(subscription, session, ready));
     peers.mainReaders.restart();
     await copyUnlessInTheWay(job, provider, [...new Set(ready.map(({ lane }) => lane))]);
@@ -45,20 +45,20 @@ export async function copyRound(job: CopyJob): Promise<void> {
 async function choose(
   job: CopyJob,
   provider: Session,
-): Promise<Screened & { listed: SourceTable[]; wantsSequences: boolean }> {
+): Promise<Screened & { listed: SourceTable[]; requestedAll: boolean }> {
   const { link, session, peers } = job;
   const { subscription } = link;
   const { id, sets, structure } = subscription;
   // The requests are read first, so that the provider's list is no older than any of them.
   const requested = await requestedTables(session, id);
   const listed = await subscribedTables(provider, sets);
-  const wantsSequences = await session.transaction(() => spreadRequest(subscription, session, listed, true));
-  if (wantsSequences) peers.mainReaders.restart();
+  const requestedAll = await session.transaction(() => spreadRequest(subscription, session, listed, true));
+  if (requestedAll) peers.mainReaders.restart();
   const published = new Set(listed.map(tableKey));
   const unlisted = requested.filter((table) => !published.has(tableKey(table)));
   const screened = await screen(subscription, session, provider, listed);
   const merges = requested.some(({ state }) => state.method === 'merge');
-  if (unlisted.length === 0 && !screened.failure && !merges) return { ...screened, listed, wantsSequences };
+  if (unlisted.length === 0 && !screened.failure && !merges) return { ...screened, listed, requestedAll };
 
   // What is amiss may be on its way as DDL. And a merge would have to give way to any DDL that is.
   const tables = new Tables(session, subscription);
@@ -72,7 +72,7 @@ async function choose(
   await awaitReaders(job, provider, await presentLsn(provider), lanes);
   for (const table of unlisted) await dropUnpublished(link, session, table, await renamedTo(provider, table, listed));
   if (unlisted.length > 0) peers.mainReaders.restart();
-  return { ...(await screen(subscription, session, provider, listed)), listed, wantsSequences };
+  return { ...(await screen(subscription, session, provider, listed)), listed, requestedAll };
 }
 
 /** If it gives way to DDL, it returns with its claims still standing, and the copier's next task releases them. */
