@@ -69,6 +69,10 @@ await build({
 });
 
 if (outfile === 'dist/bundle.js') {
+  // esbuild escapes all but regular expressions and comments.
+  const escape = (unit) => `\\u${unit.charCodeAt(0).toString(16).padStart(4, '0')}`;
+  const ascii = readFileSync(outfile, 'utf8').replace(/[\u0080-\uffff]/g, escape);
+  writeFileSync(outfile, `(function (require, __filename, __dirname) {${ascii}\n})`);
   await build({ ...common, entryPoints: ['libs/cloud/src/index.ts'], outfile: 'dist/cloud.js' });
   const banner = { js: '#!/usr/bin/env node' };
   await build({ entryPoints: ['apps/cli/src/launch.ts'], outfile: 'dist/walbus.js', format: 'cjs', banner });

@@ -11,9 +11,13 @@ type Bundle = (require: NodeJS.Require, filename: string, dirname: string) => vo
 // Nearly all that we allocate dies young. V8 would keep that generation small, and collect it hundreds of times a second.
 setFlagsFromString('--semi-space-growth-factor=16');
 
+// Node has this from version 21 on. Without it, pg loads all of fetch to find out where it runs.
+if (!('navigator' in globalThis)) Object.assign(globalThis, { navigator: { userAgent: 'Node.js' } });
+
 const [filename, cache] = [join(__dirname, 'bundle.js'), join(__dirname, 'bundle.cache')];
 const building = !!process.env.WALBUS_BUILD_CODE_CACHE;
-const script = new Script(`(function (require, __filename, __dirname) {${readFileSync(filename, 'utf8')}\n})`, {
+// The bundle is one function in ASCII, so its text needs neither decoding nor a copy.
+const script = new Script(readFileSync(filename, 'latin1'), {
   filename,
   cachedData: building ? undefined : readFileSync(cache),
 });
