@@ -33,8 +33,9 @@ export class Encoder {
     masks = new Map<number, Masker>(),
   ) {
     const field = (index: number): Field => {
-      const column = relation.columns[index]!;
-      return { ...column, index, mask: masks.get(index), label: bytesOf(`${JSON.stringify(column.name)}:`) };
+      // A spread would give each field a hidden class of its own, and every row would pay for that.
+      const { name, type, identity } = relation.columns[index]!;
+      return { index, name, type, identity, mask: masks.get(index), label: bytesOf(`${JSON.stringify(name)}:`) };
     };
     this.row = columns.map(field);
     this.key = key.map(field);

@@ -14,3 +14,9 @@ test('any text is written as JSON.stringify writes it', () => {
   });
   fc.assert(property, { seed: 1, numRuns: 5000 });
 });
+
+test.each(['\0', 'abc"', 'é😀\\'])('a long text of %j makes the buffer grow', (unit) => {
+  const [out, text] = [new JsonBytes(), unit.repeat(9001)];
+  out.string(viewOf(Buffer.from(text)), 0, Buffer.byteLength(text));
+  expect(out.buffer.toString('utf8', 0, out.length)).toBe(JSON.stringify(text));
+});

@@ -1,13 +1,15 @@
-import { type Bytes, bytesOf, copyBytes, needsEscape, viewOf } from './words';
+import { type Bytes, bytesBeforeEscape, bytesOf, copyBytes, needsEscape, viewOf } from './words';
 
 const QUOTE = 0x22;
 const ZERO = 0x30;
 const BACKSLASH = 0x5c;
 const INITIAL_BYTES = 4096;
 const KEPT_BYTES = 4 << 20;
+const PIECE_BYTES = 4096;
+const LONGEST_ESCAPE = '\\u0000'.length;
 
-/** JSON's escape for each byte that needs one. */
-const ESCAPES = Array.from({ length: BACKSLASH + 1 }, (_, byte) =>
+/** JSON's escape for each control character. */
+const CONTROLS = Array.from({ length: 0x20 }, (_, byte) =>
   bytesOf(JSON.stringify(String.fromCharCode(byte)).slice(1, -1)),
 );
 
@@ -60,30 +62,10 @@ export class JsonBytes {
 
   /** Writes UTF-8 text as a JSON string. */
   string(from: DataView, start: number, end: number): void {
-    this.reserve(end - start + 2);
-    let { buffer } = this;
-    let at = this.length;
-    buffer[at++] = QUOTE;
-    const to = this.view;
-    let i = start;
-    for (; i + 4 <= end; i += 4, at += 4) {
-      const word = from.getInt32(i, true);
-      if (needsEscape(word)) break;
-      to.setInt32(at, word, true);
-    }
-    for (; i < end; i++) {
-      const byte = from.getUint8(i);
-      if (byte >= 0x20 && byte !== QUOTE && byte !== BACKSLASH) {
-        buffer[at++] = byte;
-        continue;
-      }
-      this.length = at;
-      this.reserve(end - i + 6);
-      this.raw(ESCAPES[byte]!);
-      ({ buffer, length: at } = this);
-    }
-    buffer[at++] = QUOTE;
-    this.length = at;
+    this.byte(QUOTE);
+    // Piece by piece, so that the room for the worst case stays small.
+    for (let at = start; at < end; at += PIECE_BYTES) this.escape(from, at, Math.min(at + PIECE_BYTES, end));
+    this.byte(QUOTE);
   }
 
   /** Keeps only the bytes from `start` on. */
@@ -93,6 +75,28 @@ export class JsonBytes {
       this.view = viewOf((this.buffer = Buffer.allocUnsafe(INITIAL_BYTES)));
     else if (rest > 0) this.buffer.copyWithin(0, start, this.length);
     this.length = rest;
+  }
+
+  private escape(from: DataView, start: number, end: number): void {
+    this.reserve((end - start) * LONGEST_ESCAPE);
+    const to = this.view;
+    let at = this.length;
+    for (let i = start; i < end; i++) {
+      for (; i + 4 < end; i += 4, at += 4) {
+        const word = from.getInt32(i, true);
+        to.setInt32(at, word, true);
+        if (!needsEscape(word)) continue;
+        const plain = bytesBeforeEscape(word);
+        i += plain;
+        at += plain;
+        break;
+      }
+      const byte = from.getUint8(i);
+      if (byte === QUOTE || byte === BACKSLASH) to.setUint8(at++, BACKSLASH);
+      if (byte >= 0x20) to.setUint8(at++, byte);
+      else at = copyBytes(CONTROLS[byte]!.view, 0, CONTROLS[byte]!.length, to, at);
+    }
+    this.length = at;
   }
 
   private reserve(bytes: number): void {

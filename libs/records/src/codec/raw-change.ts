@@ -1,6 +1,6 @@
 // A row change that stays in the bytes it was fetched as. It costs one small object, where parsing costs a dozen.
 import type { RowChange, TableName } from '../change';
-import type { Bytes } from './words';
+import { type Bytes, sameBytes } from './words';
 
 /** Some columns, each with the slot that holds its value. */
 export interface Slots {
@@ -58,6 +58,13 @@ export class RawChange {
 
   hasEscapes(slot: number): boolean {
     return this.page.cells[this.at + 3 + 2 * slot]! < 0;
+  }
+
+  sameValue(slot: number, other: number): boolean {
+    const { view } = this.page;
+    const start = this.start(slot);
+    const end = this.end(slot);
+    return end - start === this.end(other) - this.start(other) && sameBytes(view, start, end, view, this.start(other));
   }
 
   json(slot: number): string {

@@ -3,7 +3,7 @@
 import { type Change, type Row, type RowChange, isRowChange, tableKey } from '../change';
 import { type Page, RawChange, type Shape, type Slots } from './raw-change';
 import type { Span } from '../record';
-import { bytesOf, needsEscape, sameBytes, startsWith, viewOf } from './words';
+import { bytesBeforeEscape, bytesOf, needsEscape, sameBytes, startsWith, viewOf } from './words';
 
 const QUOTE = 0x22;
 const COMMA = 0x2c;
@@ -30,7 +30,12 @@ function valueEnd(page: Page, start: number, limit: number): number {
   const { bytes, view } = page;
   if (bytes[start] !== QUOTE) return literalEnd(page, start);
   for (let at = start + 1, sign = 1; at < limit; at++) {
-    while (at + 4 < limit && !needsEscape(view.getInt32(at, true))) at += 4;
+    for (; at + 4 < limit; at += 4) {
+      const word = view.getInt32(at, true);
+      if (!needsEscape(word)) continue;
+      at += bytesBeforeEscape(word);
+      break;
+    }
     const byte = bytes[at]!;
     if (byte === QUOTE) return sign * (at + 1);
     if (byte < 0x20) break;

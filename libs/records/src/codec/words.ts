@@ -13,13 +13,21 @@ export class Words {
   }
 }
 
-/** Whether any of four bytes is below a space, a quote or a backslash: a subtraction borrows from the top bit only then. */
-export function needsEscape(word: number): boolean {
+/** The top bit of the first of four bytes that is below a space, a quote or a backslash: only there does a subtraction borrow. */
+function escapeBits(word: number): number {
   const quotes = word ^ 0x22222222;
   const backslashes = word ^ 0x5c5c5c5c;
   const borrowed =
     ((word - 0x20202020) & ~word) | ((quotes - 0x01010101) & ~quotes) | ((backslashes - 0x01010101) & ~backslashes);
-  return (borrowed & 0x80808080) !== 0;
+  return borrowed & 0x80808080;
+}
+
+export const needsEscape = (word: number): boolean => escapeBits(word) !== 0;
+
+/** For a little-endian word that needs one. A borrow may set the bits of later bytes too, so the lowest counts. */
+export function bytesBeforeEscape(word: number): number {
+  const bits = escapeBits(word);
+  return (31 - Math.clz32(bits & -bits)) >> 3;
 }
 
 /** Gives where the copy ends. */

@@ -38,6 +38,16 @@ function identify(change: RawChange, { slots }: Slots, key: string[]): KeyId | u
   return id;
 }
 
+/** Nearly every update does, and its bytes say so sooner than a second id would. */
+function keepsKey(update: RawChange, key: string[]): boolean {
+  const { shape } = update;
+  for (const name of key) {
+    const slot = shape.row.slots.get(name);
+    if (slot === undefined || !update.sameValue(slot, shape.key.slots.get(name)!)) return false;
+  }
+  return true;
+}
+
 export const keyIdOf = (change: RawChange, key: string[]): KeyId | undefined =>
   identify(change, change.shape.op === 'insert' ? change.shape.row : change.shape.key, key);
 
@@ -64,7 +74,7 @@ export function collapse(
     const { op } = shape;
     if (op !== 'insert' && shape.key.id !== key.id) return undefined;
     const id = keyIdOf(change, key.names);
-    const next = op === 'update' ? identify(change, shape.row, key.names) : id;
+    const next = op === 'update' && !keepsKey(change, key.names) ? identify(change, shape.row, key.names) : id;
     if (id === undefined || next === undefined) return undefined;
     if (next !== id) ordered.add(id).add(next);
     let fate = fates.get(id);

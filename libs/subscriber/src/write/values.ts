@@ -1,5 +1,13 @@
 // A record's values in the forms that PostgreSQL reads. Those of many rows go from bytes to bytes.
-import { type RawChange, type Shape, type Value, copyBytes, viewOf } from '@walbus/records';
+import {
+  type RawChange,
+  type Shape,
+  type Value,
+  bytesBeforeEscape,
+  copyBytes,
+  needsEscape,
+  viewOf,
+} from '@walbus/records';
 
 const QUOTE = 0x22;
 const BACKSLASH = 0x5c;
@@ -28,15 +36,25 @@ export const isNull = (row: RawChange, slot: number): boolean => row.page.bytes[
 const unescaped = (row: RawChange, slot: number): string => JSON.parse(row.json(slot)) as string;
 
 /** Writes a value that has escapes, as it is or for COPY. Those of quotes are by far the most common, as in any JSON. */
-function putEscaped(row: RawChange, slot: number, out: Buffer, from: number, forCopy: boolean): number {
-  const { bytes } = row.page;
+function putEscaped(row: RawChange, slot: number, out: DataView, from: number, forCopy: boolean): number {
+  const { bytes, view } = row.page;
   let to = from;
   for (let at = row.start(slot) + 1, end = row.end(slot) - 1; at < end; at++) {
+    for (; at + 4 < end; at += 4, to += 4) {
+      const word = view.getInt32(at, true);
+      out.setInt32(to, word, true);
+      if (!needsEscape(word)) continue;
+      const plain = bytesBeforeEscape(word);
+      at += plain;
+      to += plain;
+      break;
+    }
     if (bytes[at] === BACKSLASH && bytes[++at] !== QUOTE) {
       const text = unescaped(row, slot);
-      return from + out.write(forCopy ? text.replace(/[\\\n\r\t]/g, (special) => COPY_ESCAPES[special]!) : text, from);
+      const rest = Buffer.from(out.buffer, out.byteOffset + from, out.byteLength - from);
+      return from + rest.write(forCopy ? text.replace(/[\\\n\r\t]/g, (special) => COPY_ESCAPES[special]!) : text);
     }
-    out[to++] = bytes[at]!;
+    out.setUint8(to++, bytes[at]!);
   }
   return to;
 }
@@ -50,44 +68,52 @@ export function textAt(row: RawChange, slot: number): string | null {
   return isNull(row, slot) ? null : bytes.toString('latin1', start, bytes[start]! > 0x39 ? start + 1 : end);
 }
 
-/** The slots of some columns. Neighbouring rows mostly have the same. */
-function slotFinder(part: 'key' | 'row', names: string[]): (row: RawChange) => number[] {
-  let known: Shape | undefined;
-  let slots: number[] = [];
+/** The slots of some columns. Many rows have only a few shapes among them. */
+function slotFinder(part: 'key' | 'row', names: string[]): (row: RawChange) => Int32Array {
+  const known = new Map<Shape, Int32Array>();
   return ({ shape }) => {
-    if (shape !== known) slots = names.map((name) => shape[part].slots.get(name)!);
-    known = shape;
+    let slots = known.get(shape);
+    if (!slots) known.set(shape, (slots = Int32Array.from(names, (name) => shape[part].slots.get(name)!)));
     return slots;
   };
 }
 
+function measure(row: RawChange, slots: Int32Array, sizes: Int32Array): void {
+  for (let i = 0; i < slots.length; i++) sizes[i]! += row.end(slots[i]!) - row.start(slots[i]!);
+}
+
+/** Adds an element to each column's array, and moves where that ends. */
+function putElements(row: RawChange, slots: Int32Array, out: DataView, ends: Int32Array): void {
+  for (let i = 0; i < slots.length; i++) {
+    const slot = slots[i]!;
+    const start = ends[i]! + 4;
+    const absent = isNull(row, slot);
+    const end = absent
+      ? start
+      : row.hasEscapes(slot)
+        ? putEscaped(row, slot, out, start, false)
+        : putPlain(row, slot, out, start);
+    out.setInt32(start - 4, absent ? -1 : end - start);
+    ends[i] = end;
+  }
+}
+
+/** Dimensions, flags, the elements' type, then the length and the lower bound. Gives where the elements start. */
+const putHeader = (bytes: Buffer, start: number, length: number): number =>
+  [1, 1, TEXT_TYPE, length, 1].reduce((at, field) => bytes.writeInt32BE(field, at), start);
+
 /** Each column of many rows, as a text[] in binary form. Row by row, since reading a row costs more than writing it. */
 export function arraysOf(rows: RawChange[], part: 'key' | 'row', names: string[]): Buffer[] {
   const slotsOf = slotFinder(part, names);
-  const sizes = names.map(() => ARRAY_HEADER + 4 * rows.length);
-  for (const row of rows) {
-    const slots = slotsOf(row);
-    for (let i = 0; i < slots.length; i++) sizes[i]! += row.end(slots[i]!) - row.start(slots[i]!);
-  }
-  const arrays = sizes.map((size) => {
-    const bytes = Buffer.allocUnsafe(size);
-    // Dimensions, flags, the elements' type, then the length and the lower bound.
-    [1, 1, TEXT_TYPE, rows.length, 1].forEach((field, i) => bytes.writeInt32BE(field, i * 4));
-    return { bytes, view: viewOf(bytes), at: ARRAY_HEADER };
-  });
-  for (const row of rows) {
-    const slots = slotsOf(row);
-    for (let i = 0; i < slots.length; i++) {
-      const slot = slots[i]!;
-      const array = arrays[i]!;
-      const start = (array.at += 4);
-      const absent = isNull(row, slot);
-      if (row.hasEscapes(slot)) array.at = putEscaped(row, slot, array.bytes, start, false);
-      else if (!absent) array.at = putPlain(row, slot, array.view, start);
-      array.view.setInt32(start - 4, absent ? -1 : array.at - start);
-    }
-  }
-  return arrays.map(({ bytes, at }) => bytes.subarray(0, at));
+  const sizes = new Int32Array(names.length).fill(ARRAY_HEADER + 4 * rows.length);
+  rows.forEach((row) => measure(row, slotsOf(row), sizes));
+  let total = 0;
+  const starts = sizes.map((size) => (total += size) - size);
+  const bytes = Buffer.allocUnsafe(total);
+  const out = viewOf(bytes);
+  const ends = starts.map((start) => putHeader(bytes, start, rows.length));
+  rows.forEach((row) => putElements(row, slotsOf(row), out, ends));
+  return names.map((_, i) => bytes.subarray(starts[i], ends[i]));
 }
 
 /** A text[] in binary form. */
@@ -96,7 +122,7 @@ export function textArray(values: (Value | undefined)[]): Buffer {
   const bytes = Buffer.allocUnsafe(
     texts.reduce((sum, text) => sum + 4 + (text === null ? 0 : Buffer.byteLength(text)), ARRAY_HEADER),
   );
-  let at = [1, 1, TEXT_TYPE, texts.length, 1].reduce((offset, field) => bytes.writeInt32BE(field, offset), 0);
+  let at = putHeader(bytes, 0, texts.length);
   for (const text of texts) {
     const length = text === null ? -1 : bytes.write(text, at + 4);
     at = bytes.writeInt32BE(length, at) + Math.max(length, 0);
@@ -111,8 +137,10 @@ export function copyLines(rows: RawChange[], names: string[]): Buffer {
   let at = 0;
   const slotsOf = slotFinder('row', names);
   for (const row of rows) {
-    for (const slot of slotsOf(row)) {
-      if (row.hasEscapes(slot)) at = putEscaped(row, slot, bytes, at, true);
+    const slots = slotsOf(row);
+    for (let i = 0; i < slots.length; i++) {
+      const slot = slots[i]!;
+      if (row.hasEscapes(slot)) at = putEscaped(row, slot, out, at, true);
       else if (isNull(row, slot)) at = bytes.writeUInt16BE(0x5c4e, at);
       else at = putPlain(row, slot, out, at);
       bytes[at++] = 0x09;
