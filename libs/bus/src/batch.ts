@@ -14,6 +14,8 @@ const CONTROL = 0x20;
 const TRANSACTIONAL = 0x10;
 const CODEC = 0x07;
 
+/** What a fetch usually asks for. A larger one is read this much at a time. */
+export const FETCH_BYTES = 1 << 20;
 /** A fetch of compressed batches may hold a thousand times its size, so it is unpacked this much at a time. */
 const UNPACKED_BYTES = 4 << 20;
 
@@ -161,6 +163,16 @@ const damaged = (topic: string, offset: number, cause = ''): WalbusError =>
     "Check the broker's disk, who writes to the topic, and that its message.format.version is 0.11 or later.",
   );
 
+/** The offset after the last whole batch. It goes by the headers alone, which `readBatches` checks. */
+export function endOfBatches(bytes: Buffer): Offset | undefined {
+  let next: number | undefined;
+  for (let at = 0, end; at + HEADER_BYTES <= bytes.length; at = end) {
+    end = at + LENGTH_END + bytes.readUInt32BE(at + 8);
+    if (end <= bytes.length) next = Number(bytes.readBigInt64BE(at)) + bytes.readInt32BE(at + 23) + 1;
+  }
+  return next as Offset | undefined;
+}
+
 /** The messages from `from` on. A broker may cut the last batch short. `rest` is what goes on at `next`, if it is not all read. */
 export function readBatches(topic: string, bytes: Buffer, from: Offset): Fetched & { rest?: Buffer } {
   const fetched: Fetched = { messages: [], next: from };
@@ -168,7 +180,8 @@ export function readBatches(topic: string, bytes: Buffer, from: Offset): Fetched
     const base = Number(bytes.readBigInt64BE(at));
     end = at + LENGTH_END + bytes.readUInt32BE(at + 8);
     if (end > bytes.length) break;
-    if (unpacked >= UNPACKED_BYTES && fetched.next > from) return { ...fetched, rest: bytes.subarray(at) };
+    if ((unpacked >= UNPACKED_BYTES || at >= FETCH_BYTES) && fetched.next > from)
+      return { ...fetched, rest: bytes.subarray(at) };
     const batch = bytes.subarray(at, end);
     if (batch.length < HEADER_BYTES || batch[16] !== 2) throw damaged(topic, base);
     if (batch.readUInt32BE(17) !== crc32c(batch.subarray(ATTRIBUTES_AT))) throw damaged(topic, base);

@@ -1,8 +1,9 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { WalbusError, explain } from '@walbus/errors';
 import { GapError, type Message, type Offset, type TopicNames } from '@walbus/records';
-import { type Fetched, readBatches } from './batch';
+import { FETCH_BYTES, type Fetched, readBatches } from './batch';
 import type { Cluster } from './cluster';
+import { FetchAhead } from './fetch-ahead';
 import { securityFrom } from './security';
 import {
   CODES,
@@ -21,7 +22,6 @@ import {
   refusal,
 } from './wire';
 
-const FETCH_BYTES = 1 << 20;
 const RETRY_MS = [20, 100, 300, 600, 1000];
 /** Many times the window over which Kafka measures a quota, since other readers may use it up first. */
 const STARVED_MS = 120_000;
@@ -39,7 +39,7 @@ export interface Range {
 export class Bus {
   private current: Link | undefined;
   private closed = false;
-  /** The batches of the last fetch that were left compressed, for a reader that goes on from there. */
+  /** The batches of the last fetch that were left unread, for a reader that goes on from there. */
   private unread: { topic: string; from: Offset; batches: Buffer } | undefined;
 
   constructor(
@@ -113,18 +113,14 @@ export class Bus {
   }
 
   /** Skips to the oldest record if `from` is gone; the reading rules tell whether anything that matters went with it. */
-  async fetch(topic: string, from: Offset, waitMs = 0, maxBytes = FETCH_BYTES): Promise<Fetched> {
-    const kept = this.unread?.topic === topic && this.unread.from === from ? this.unread.batches : undefined;
-    const batches = kept ?? (await this.fetchBatches(topic, from, waitMs, maxBytes));
-    if (batches) {
-      const { rest, ...fetched } = readBatches(topic, batches, from);
-      this.unread = rest && { topic, from: fetched.next, batches: rest };
-      return fetched;
-    }
-    const { oldest, end } = await this.range(topic);
-    if (from > end)
-      throw new GapError(topic, `it ends at offset ${end}, but was read up to ${from}, so it was cut or created anew`);
-    return { messages: [], next: Math.max(from, oldest) as Offset, gone: from < oldest };
+  fetch(topic: string, from: Offset, waitMs = 0, maxBytes = FETCH_BYTES): Promise<Fetched> {
+    return this.unpack(topic, from, () => this.fetchBatches(topic, from, waitMs, maxBytes));
+  }
+
+  /** Gives a `fetch` of one topic, for a reader that goes on from each `next`. */
+  follow(topic: string, waitMs: number): (from: Offset) => Promise<Fetched> {
+    const ahead = new FetchAhead((...asked) => this.fetchBatches(topic, ...asked));
+    return (from) => this.unpack(topic, from, () => ahead.batchesFrom(from, waitMs));
   }
 
   /** The messages from `from` up to `end`, a fetch at a time. */
@@ -204,6 +200,20 @@ export class Bus {
     return link.use(() => work(link));
   }
 
+  private async unpack(topic: string, from: Offset, fetch: () => Promise<Buffer | undefined>): Promise<Fetched> {
+    const kept = this.unread?.topic === topic && this.unread.from === from ? this.unread.batches : undefined;
+    const batches = kept ?? (await fetch());
+    if (batches) {
+      const { rest, ...fetched } = readBatches(topic, batches, from);
+      this.unread = rest && { topic, from: fetched.next, batches: rest };
+      return fetched;
+    }
+    const { oldest, end } = await this.range(topic);
+    if (from > end)
+      throw new GapError(topic, `it ends at offset ${end}, but was read up to ${from}, so it was cut or created anew`);
+    return { messages: [], next: Math.max(from, oldest) as Offset, gone: from < oldest };
+  }
+
   /** Gives nothing if the topic has no such offset. A quota is waited out, so that "no records" means that there are none. */
   private fetchBatches(
     topic: string,
@@ -212,9 +222,11 @@ export class Bus {
     maxBytes: number,
     partition = 0,
   ): Promise<Buffer | undefined> {
-    const request = fetchRequest(topic, from, maxBytes, waitMs, partition);
     return this.read(async (link) => {
       for (let throttledMs = 0; throttledMs < STARVED_MS;) {
+        // An older broker never lets a fetch through that is larger than the quota's window.
+        const bytes = throttledMs > 0 ? Math.min(maxBytes, FETCH_BYTES) : maxBytes;
+        const request = fetchRequest(topic, from, bytes, waitMs, partition);
         const { code, batches, throttleMs } = await link.sendToLeader(topic, request, partition);
         if (code === CODES.offsetOutOfRange) return undefined;
         if (code !== 0) throw refusal(this.brokers, topic, code);

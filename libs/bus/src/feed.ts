@@ -6,6 +6,7 @@ import {
   bytesIn,
   type Lsn,
   Merger,
+  type Offset,
   type Position,
   type SliceIn,
   type Step,
@@ -21,6 +22,7 @@ const RUN_WEIGHT = 0.2;
 /** Reading goes on while the caller waits for its database, in turns so short that no answer lies unread for long. */
 const TURN_BYTES = 48 << 10;
 const WAIT_MS = 5000;
+const FEW_TOPICS = 4;
 /** A deposed writer gets one batch in, and a new one's `start` follows. More than any batch holds means a copied topic. */
 const MAX_FENCED_BYTES = 16 << 20;
 
@@ -84,6 +86,11 @@ export class Feed<F extends Form = 'objects'> {
     const bus = new Bus(cluster, signal);
     this.buses.push(bus);
     const aheadBytes = AHEAD_BYTES[form] / Math.max(1, this.merger.readers.length / 4);
+    // Many topics keep the network busy as it is, and fetching ahead for each would only take memory.
+    const fetch =
+      this.merger.readers.length > FEW_TOPICS
+        ? (from: Offset) => bus.fetch(reader.topic, from, WAIT_MS)
+        : bus.follow(reader.topic, WAIT_MS);
     let fencedBytes = 0;
     while (!this.failure) {
       if (Math.max(reader.queuedBytes, this.readBytes.get(reader.topic) ?? 0) >= aheadBytes) {
@@ -91,7 +98,7 @@ export class Feed<F extends Form = 'objects'> {
         continue;
       }
       let { wanted } = reader;
-      const { messages, next } = await bus.fetch(reader.topic, wanted, WAIT_MS);
+      const { messages, next } = await fetch(wanted);
       let turnBytes = 0;
       // Unless the merger has rewound the reader meanwhile.
       for (let index = 0; index < messages.length && reader.wanted === wanted;) {
