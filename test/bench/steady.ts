@@ -164,8 +164,8 @@ export async function subscribers(kafka, { runs }) {
   );
 }
 
-export function idle(kafka) {
-  // V8 shrinks the heap once, in a process's first minute, and that is no steady cost.
+/** It first waits `size` minutes. V8 shrinks the heap in the first, and goes on compiling for several more. */
+export function idle(kafka, { size }) {
   const SECONDS = 60;
   return withPair(kafka, TICKS, async (provider, subscriber) => {
     await provider.sql(`SELECT walbus.replication_set_add_table('default', 'ticks')`);
@@ -181,13 +181,13 @@ export function idle(kafka) {
       fanout: await start('fanout', '--node', provider.name),
       monitor: await start('monitor'),
     });
-    await sleep(SECONDS * 1000);
+    await sleep(size * 60_000);
     const before = services.map(([, { process }]) => cpuSeconds(process.pid));
     await sleep(SECONDS * 1000);
     const rows = services.map(([name, { process }], i) => [
       name,
       { '% of a core': ((cpuSeconds(process.pid) - before[i]) * 100) / SECONDS, MB: megabytes(process.pid) },
     ]);
-    report(`Idle, over ${SECONDS} s`, Object.fromEntries(rows));
+    report(`Idle, over ${SECONDS} s from minute ${size} on`, Object.fromEntries(rows));
   });
 }

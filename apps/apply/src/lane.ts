@@ -1,7 +1,7 @@
 import { Bus } from '@walbus/bus';
 import { explain } from '@walbus/errors';
 import type { Progress } from '@walbus/records';
-import { type Attempt, childOf, pause } from '@walbus/service';
+import { type Attempt, childOf, pause, tick } from '@walbus/service';
 import { type Link, type Reading, readLane } from '@walbus/subscriber';
 
 const OFFSET_COMMIT_MS = 5000;
@@ -31,7 +31,7 @@ async function commitOffsets(
 ): Promise<void> {
   const { node, name, provider } = subscription;
   const bus = cluster && new Bus(cluster, signal);
-  for (await pause(1000, signal); !signal.aborted; await pause(OFFSET_COMMIT_MS, signal)) {
+  for (await pause(1000, signal); !signal.aborted; await tick(OFFSET_COMMIT_MS, signal)) {
     if (!bus) continue;
     const offsets = Object.entries(progress.position.topics).map(
       ([set, { offset }]) => [bus.names.set(provider, set), offset] as const,

@@ -2,7 +2,7 @@
 import { Bus, type Reported, planTopics, sendReport, trySendingReport } from '@walbus/bus';
 import { type WalbusError, describe, discreet } from '@walbus/errors';
 import type { Session } from '@walbus/postgres';
-import { type Attempt, pause } from '@walbus/service';
+import { type Attempt, pause, tick } from '@walbus/service';
 import {
   type Durability,
   type Link,
@@ -110,7 +110,7 @@ export async function reportDropped(
   session: Session,
   { signal, markHealthy }: Attempt,
 ): Promise<void> {
-  for (; !signal.aborted; await pause(1000, signal)) {
+  for (; !signal.aborted; await tick(1000, signal)) {
     const all = await readDropped(session);
     // This lets the last report of the subscription itself go first.
     if (all.length > 0) await pause(500, signal);

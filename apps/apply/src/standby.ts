@@ -5,7 +5,7 @@ import { SAFE_PATH } from '@walbus/catalog';
 import { explain } from '@walbus/errors';
 import { frameEnd, frameKind, readReport } from '@walbus/pgoutput';
 import { ReplicationStream, type Session, connect, literal, lost } from '@walbus/postgres';
-import { type Attempt, childOf, pause, together } from '@walbus/service';
+import { type Attempt, childOf, pause, tick, together } from '@walbus/service';
 import { type Durability, type Link, flushEarlierCommits } from '@walbus/subscriber';
 import { measureSkew } from './clock-skew';
 
@@ -31,7 +31,7 @@ export async function confirmCommits(
   const session = await reachProvider(link, signal);
   let polls = 0;
   const until = async (wanted: boolean, stop: AbortSignal): Promise<void> => {
-    for (; !stop.aborted; await pause(POLL_MS, stop)) {
+    for (; !stop.aborted; await tick(POLL_MS, stop)) {
       if (
         namesStandby((await session.value<string>('SHOW synchronous_standby_names'))!, link.subscription.name) ===
         wanted

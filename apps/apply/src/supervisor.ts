@@ -4,7 +4,7 @@ import { Inject, Injectable } from '@nestjs/common';
 import { LOCKS, LOCK_CLASS, SAFE_PATH, requireCatalog } from '@walbus/catalog';
 import { WalbusError } from '@walbus/errors';
 import { type Session, connect } from '@walbus/postgres';
-import { type Attempt, Host, Jobs, type Work, Worker, pause, supervise } from '@walbus/service';
+import { type Attempt, Host, Jobs, type Work, Worker, pause, supervise, tick } from '@walbus/service';
 import {
   type Subscriber,
   type Subscription,
@@ -66,7 +66,7 @@ export class Supervisor extends Worker {
     metrics.leader.set(1);
     try {
       const pace = new Pace();
-      for (let announcedAt = Date.now(); !signal.aborted; await pause(pace.restMs, signal)) {
+      for (let announcedAt = Date.now(); !signal.aborted; await tick(pace.restMs, signal)) {
         if (Date.now() >= announcedAt + ANNOUNCE_MS) {
           announcedAt = Date.now();
           await lease.prepared('SELECT walbus.announce_state()', []);
@@ -137,7 +137,7 @@ export class Supervisor extends Worker {
 }
 
 async function enforceRetention(session: Session, { signal, markHealthy }: Attempt): Promise<void> {
-  for (await pause(RETENTION_MS, signal); !signal.aborted; await pause(RETENTION_MS, signal)) {
+  for (await pause(RETENTION_MS, signal); !signal.aborted; await tick(RETENTION_MS, signal)) {
     await session.prepared('SELECT walbus.enforce_retention(), walbus.sample_progress()', []);
     await session.prepared('SELECT walbus.compact_progress()', []);
     markHealthy();
@@ -151,7 +151,7 @@ async function tendVersions({ database }: Subscriber, { signal, markHealthy }: A
     settings: { ...SAFE_PATH, synchronous_commit: 'off' },
     signal,
   });
-  for (let horizon: string | undefined; !signal.aborted; await pause(VERSIONS_MS, signal)) {
+  for (let horizon: string | undefined; !signal.aborted; await tick(VERSIONS_MS, signal)) {
     horizon = await session.value<string>('SELECT walbus.prune_versions($1)', [horizon]);
     await session.run('SELECT walbus.review_disagreements()');
     markHealthy();

@@ -3,7 +3,7 @@ import { SAFE_PATH } from '@walbus/catalog';
 import { describe, discreet, explain, sqlState } from '@walbus/errors';
 import { type Session, withSession } from '@walbus/postgres';
 import { type Lsn, parseLsn } from '@walbus/records';
-import { pause } from '@walbus/service';
+import { pause, tick } from '@walbus/service';
 import type { Context } from './context';
 
 const POLL_MS = 1000;
@@ -29,7 +29,7 @@ export async function runBackfills(
     (await shared.prepared<{ id: string | null }>(NEXT, [lane.lane])).rows[0]!.id;
   // Row locks must not wait for a synchronous standby or subscriber.
   const options = { name: 'walbus decoder', settings: { ...SAFE_PATH, synchronous_commit: 'local' }, signal };
-  for (; !signal.aborted; await pause(POLL_MS, signal)) {
+  for (; !signal.aborted; await tick(POLL_MS, signal)) {
     if (!(await next())) continue;
     await withSession(context.settings.database, options, async (session) => {
       for (let id; !signal.aborted && (id = await next());) await sendChunk(context, lane, session, id, signal);

@@ -4,7 +4,7 @@ import { type LocalNode, SAFE_PATH } from '@walbus/catalog';
 import { WalbusError } from '@walbus/errors';
 import { connect } from '@walbus/postgres';
 import { type CatalogEntry, FORMAT_VERSION, type Offset, otherDatabase, readRecord } from '@walbus/records';
-import { type Attempt, pause } from '@walbus/service';
+import { type Attempt, tick } from '@walbus/service';
 import type { Context } from './context';
 
 const POLL_MS = 500;
@@ -47,7 +47,7 @@ export async function publishCatalog(
       if (polls % 10 === 0 && (await bus.end(topic)) < read)
         throw new WalbusError(`topic ${topic} has lost records`, 'They are being written again.');
       markHealthy();
-      await pause(POLL_MS, signal);
+      await tick(POLL_MS, signal);
       continue;
     }
     const end = await bus.end(topic);

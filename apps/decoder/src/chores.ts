@@ -2,7 +2,7 @@
 import { type LocalNode, SAFE_PATH } from '@walbus/catalog';
 import { sqlState } from '@walbus/errors';
 import { connect } from '@walbus/postgres';
-import { type Attempt, pause } from '@walbus/service';
+import { type Attempt, tick } from '@walbus/service';
 import type { Context } from './context';
 
 const INTERVAL_MS = 1000;
@@ -48,6 +48,6 @@ export async function doChores(
     const done = await attempt(`SELECT walbus.decoder_job('catalog', $1)`, [`{${String(altered)}}`]);
     if (!done) for (const id of altered) alteredTables.add(id);
     markHealthy();
-    await pause(INTERVAL_MS, signal);
+    await tick(INTERVAL_MS, signal);
   }
 }

@@ -1,10 +1,10 @@
 // Competes for every lane of one provider, and does the provider's chores.
 import { Inject, Injectable } from '@nestjs/common';
 import { trySendingReport } from '@walbus/bus';
-import { SAFE_PATH, localNode } from '@walbus/catalog';
+import { type LocalNode, SAFE_PATH, requireCatalog } from '@walbus/catalog';
 import { WalbusError, describe, detailOf, discreet } from '@walbus/errors';
 import { type Session, connect, withSession } from '@walbus/postgres';
-import { type Attempt, Host, Jobs, type Work, Worker, pause } from '@walbus/service';
+import { type Attempt, Host, Jobs, type Work, Worker, tick } from '@walbus/service';
 import { publishCatalog } from './catalog-topic';
 import { doChores } from './chores';
 import type { Context, Lane } from './context';
@@ -15,6 +15,12 @@ import { DecoderSettings } from './settings';
 import { Spool } from './transaction-buffer';
 
 const POLL_MS = 500;
+const CATALOG_CHECK_EVERY = 10;
+
+const NODE = `
+  SELECT (walbus.this_node()).node_name AS node, instance,
+         ARRAY(SELECT jsonb_build_object('lane', lane_name, 'epoch', epoch, 'slot', slot_name) FROM walbus.lanes) AS lanes
+  FROM walbus.installation`;
 
 @Injectable()
 export class Decoder extends Worker {
@@ -51,10 +57,11 @@ export class Decoder extends Worker {
         ...attempt,
       });
       await checkWalLevel(session);
-      for (;;) {
+      for (let polls = 0; ; polls++) {
+        if (polls % CATALOG_CHECK_EVERY === 0) await requireCatalog(session);
         await jobs.update(await this.wantedJobs(session));
         attempt.markHealthy();
-        await pause(POLL_MS, attempt.signal);
+        await tick(POLL_MS, attempt.signal);
         if (attempt.signal.aborted) return;
       }
     };
@@ -76,9 +83,8 @@ export class Decoder extends Worker {
 
   private async wantedJobs(session: Session): Promise<Map<string, Work>> {
     const { context } = this;
-    const local = await localNode(session);
+    const { lanes, ...local } = (await session.prepared<LocalNode & { lanes: Lane[] }>(NODE, [])).rows[0]!;
     this.node = local.node;
-    const lanes = await session.rows<Lane>('SELECT lane_name AS lane, epoch, slot_name AS slot FROM walbus.lanes');
     const jobs = new Map<string, Work>();
     for (const [part, job] of Object.entries({ chores: doChores, catalog: publishCatalog, reports: mirrorReports })) {
       jobs.set(`${local.instance} ${local.node} ${part}`, (signal) =>

@@ -14,7 +14,7 @@ import {
   formatLsn,
   maxLsn,
 } from '@walbus/records';
-import { type Attempt, pause, together } from '@walbus/service';
+import { type Attempt, pause, tick, together } from '@walbus/service';
 import { Assembler } from './assembler';
 import { runBackfills } from './backfills';
 import { CompletenessClock, type Sample } from './completeness';
@@ -92,7 +92,7 @@ async function lead(context: Context, lane: Lane, attempt: Attempt): Promise<voi
 
 async function beat(session: Session, standbys: Standbys, signal: AbortSignal): Promise<void> {
   const clock = new CompletenessClock();
-  for (; !signal.aborted; await pause(HEARTBEAT_MS, signal)) {
+  for (; !signal.aborted; await tick(HEARTBEAT_MS, signal)) {
     const { rows } = await session.prepared<Sample>('SELECT * FROM walbus.open_transactions()', []);
     await session.prepared(`SELECT walbus.decoder_job('heartbeat', $1)`, [clock.next(rows[0]!)]);
     await standbys.refresh();
@@ -133,7 +133,7 @@ class Leader {
   ): Promise<void> {
     const { writer, publisher, standbys } = this;
     while (!done()) {
-      const block = await stream.read(Math.min(Math.max(this.markDueIn(), 0), 250));
+      const block = await stream.read(Math.max(this.markDueIn(), 0));
       for (const event of block ? assembler.read(block) : []) {
         const lsn = typeof event === 'bigint' ? event : event.lsn;
         if (standbys.lack(lsn)) await standbys.waitFor(lsn, signal);

@@ -3,13 +3,14 @@
 import { Bus, type DecoderReport, readReport, sendReport, ensureTopics, planTopics } from '@walbus/bus';
 import { type LocalNode, SAFE_PATH } from '@walbus/catalog';
 import { type Session, connect } from '@walbus/postgres';
-import { FIRST_OFFSET } from '@walbus/records';
+import { FIRST_OFFSET, type Message } from '@walbus/records';
 import { type Attempt, pause } from '@walbus/service';
 import type { Context } from './context';
 
-const WAIT_MS = 700;
+/** An idle subscriber reports after each heartbeat, which so ends the wait. */
+const WAIT_MS = 1200;
 const REST_MS = 50;
-const REPORT_MS = 2000;
+const REPORT_MS = 1500;
 
 const OWN_REPORT = `
   WITH findings AS MATERIALIZED (SELECT jsonb_array_elements(walbus.decoder_job('findings')) AS finding)
@@ -46,6 +47,20 @@ async function ownReport({ metrics }: Context, session: Session): Promise<OwnRep
   return report;
 }
 
+/** Keeps each subscriber's last report. */
+function note(latest: Map<string, object>, messages: Message[]): void {
+  for (const message of messages) {
+    const report = readReport(message);
+    if (report?.kind !== 'subscriber' && report?.kind !== 'service') continue;
+    // A service is listed, and can be forgotten, like a subscription of a node that bears its name.
+    const names = report.kind === 'service' ? { node: report.service, subscription: report.name } : report;
+    latest.set(`${names.node} ${names.subscription}`, {
+      offset: message.offset,
+      report: { ...report, ...names, tables: undefined },
+    });
+  }
+}
+
 export async function mirrorReports(
   context: Context,
   { node }: LocalNode,
@@ -61,6 +76,7 @@ export async function mirrorReports(
   });
   await ensureTopics(bus, [planTopics(bus.names, node, [], settings).status], settings);
 
+  const latest = new Map<string, object>();
   for (let from = FIRST_OFFSET, reportedAt = 0; !signal.aborted;) {
     if (Date.now() > reportedAt + REPORT_MS) {
       await sendReport(bus, node, { kind: 'decoder', ...(await ownReport(context, session)) });
@@ -74,22 +90,13 @@ export async function mirrorReports(
     for (const lane of rows[0]!.lanes) synchronousLanes.add(lane);
 
     const end = await bus.end(topic);
-    const latest = new Map<string, object>();
-    for await (const messages of bus.scan(topic, from, end)) {
-      for (const message of messages) {
-        const report = readReport(message);
-        if (report?.kind !== 'subscriber' && report?.kind !== 'service') continue;
-        // A service is listed, and can be forgotten, like a subscription of a node that bears its name.
-        const names = report.kind === 'service' ? { node: report.service, subscription: report.name } : report;
-        latest.set(`${names.node} ${names.subscription}`, {
-          offset: message.offset,
-          report: { ...report, ...names, tables: undefined },
-        });
-      }
-    }
+    for await (const messages of bus.scan(topic, from, end)) note(latest, messages);
     await session.prepared(STORE, [JSON.stringify([...latest.values()]), rows[0]!.now]);
     markHealthy();
-    await bus.fetch(topic, (from = end), WAIT_MS, 1);
+    latest.clear();
+    const { messages, next } = await bus.fetch(topic, end, WAIT_MS);
+    note(latest, messages);
+    from = next;
     await pause(REST_MS, signal);
   }
 }

@@ -1,5 +1,6 @@
 // Finds where in a topic a reader can begin.
 import {
+  FIRST_OFFSET,
   GapError,
   type LaneRecord,
   type Lsn,
@@ -46,7 +47,9 @@ export async function lastRecord<R extends LaneRecord>(
   before?: Offset,
   notBefore?: Offset,
 ): Promise<R | undefined> {
-  const range = await bus.range(topic);
+  // Between two given offsets, a scan finds out by itself what is gone.
+  const range =
+    before !== undefined && notBefore !== undefined ? { oldest: FIRST_OFFSET, end: before } : await bus.range(topic);
   range.oldest = Math.max(range.oldest, notBefore ?? 0) as Offset;
   const seen = new Set<string>();
   for (let end = before ?? range.end, stride = 8; end > range.oldest; stride *= 4) {

@@ -29,6 +29,7 @@ export class ReplicationStream {
   private readonly blocks: Buffer[] = [];
   private queuedBytes = 0;
   private confirmed = NO_LSN;
+  private confirmedAt = 0;
   private pausing = false;
   private held = false;
   private turnBytes = 0;
@@ -94,7 +95,7 @@ export class ReplicationStream {
   }
 
   confirm(lsn: Lsn): void {
-    this.confirmed = lsn;
+    [this.confirmed, this.confirmedAt] = [lsn, Date.now()];
     if (this.socket.writable) this.socket.write(statusFrame(lsn));
   }
 
@@ -115,7 +116,7 @@ export class ReplicationStream {
   private beat(): void {
     if (this.queuedBytes > 0 || this.held) this.heardAt = Date.now();
     if (Date.now() - this.heardAt > SILENCE_MS) this.fail(lost('has been silent for a minute'));
-    else this.confirm(this.confirmed);
+    else if (Date.now() - this.confirmedAt > STATUS_MS) this.confirm(this.confirmed);
   }
 
   private receive(chunk: Buffer): void {

@@ -27,6 +27,14 @@ export async function pause(ms: number, signal: AbortSignal): Promise<void> {
   await sleep(ms, undefined, { signal }).catch(() => undefined);
 }
 
+/**
+ * The rest between two polls, of at least half of `ms`. It ends at a multiple of `ms` on the process's clock, so that
+ * a service's polls come together: most of what one costs is waking up for it.
+ */
+export const tick = (ms: number, signal: AbortSignal): Promise<void> => pause(untilTick(performance.now(), ms), signal);
+
+export const untilTick = (now: number, ms: number): number => Math.round(now / ms + 1) * ms - now;
+
 /** A controller that is also aborted with `parent`. */
 export function childOf(parent: AbortSignal): AbortController {
   const child = new AbortController();
