@@ -45,13 +45,14 @@ async function lead(context: Context, lane: Lane, attempt: Attempt): Promise<voi
   const session = await connect(settings.database, options);
   metrics.leader.set({ lane: lane.lane }, 0);
   const stream = await takeSlot(context, lane, session, attempt);
+  // If there is a backlog, all that the stream sends meanwhile is decoded in vain.
+  stream.hold();
   const checkpoint = await readCheckpoint(session, lane);
 
   // Whatever made the last attempt at a backlog fail, such as a full disk, the stream may fare better.
   const backlog = context.failedBacklogs.delete(lane.lane)
     ? []
     : await peekBacklog(context, lane, session, checkpoint.lsn, attempt.signal);
-  if (backlog.length > 0) stream.hold();
 
   const catalog = new Catalog();
   const versions = 'SELECT entry FROM walbus.catalog_version WHERE version <= $1 ORDER BY version';

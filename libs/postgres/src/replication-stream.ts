@@ -76,6 +76,7 @@ export class ReplicationStream {
 
   /** The next block of frames, or nothing if none comes in time. */
   async read(timeoutMs: number): Promise<Buffer | undefined> {
+    if (this.held) this.hold(false);
     if (this.blocks.length === 0 && !this.failure) {
       const timer = setTimeout(() => this.wake?.(), timeoutMs);
       await new Promise<void>((resolve) => (this.wake = resolve));
@@ -88,9 +89,9 @@ export class ReplicationStream {
     return block;
   }
 
-  /** Keeps the slot, but takes no more from it: the server then waits. */
-  hold(): void {
-    this.held = true;
+  /** Keeps the slot, but takes no more from it until the next `read`: the server then waits. */
+  hold(held = true): void {
+    this.held = held;
     this.regulate();
   }
 
