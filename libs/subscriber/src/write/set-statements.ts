@@ -8,8 +8,6 @@ import { type Column, type Table, matches } from './tables';
 import { arraysOf, copyLines } from './values';
 
 const COPY_CHUNK_ROWS = 1000;
-/** For a larger statement, the server takes fresh memory each time, and sorts on its disk. */
-const UPDATE_BYTES = 2 << 20;
 
 /** What must hold for a row to be written without a look at it. */
 export interface Guard {
@@ -25,20 +23,15 @@ export interface Guard {
 /** Sends what was built beforehand, and gives the changes that it has not made. In the plain form it cannot tell which. */
 export type SetStatement = (session: Session) => Promise<RawChange[] | 'some'>;
 
-/** Groups rows by the columns that they have, into groups of about `mostBytes` at most. */
-function byColumns(rows: RawChange[], mostBytes = Infinity): RawChange[][] {
-  const groups: RawChange[][] = [];
-  const open = new Map<string, { rows: RawChange[]; bytes: number }>();
+/** Groups rows by the columns that they have. A group is never cut: the helpers of apply_jobs read it ahead in one order. */
+function byColumns(rows: RawChange[]): RawChange[][] {
+  const groups = new Map<string, RawChange[]>();
   for (const row of rows) {
-    let group = open.get(row.shape.row.id);
-    if (!group || group.bytes >= mostBytes) {
-      open.set(row.shape.row.id, (group = { rows: [], bytes: 0 }));
-      groups.push(group.rows);
-    }
-    group.rows.push(row);
-    group.bytes += row.length;
+    const group = groups.get(row.shape.row.id);
+    if (group) group.push(row);
+    else groups.set(row.shape.row.id, [row]);
   }
-  return groups;
+  return [...groups.values()];
 }
 
 /** Rows as a relation named `u`. */
@@ -116,7 +109,7 @@ export function* statementsFor(table: Table, net: NetChanges, guard: Guard, care
     );
   }
 
-  for (const rows of byColumns(net.updates, UPDATE_BYTES)) {
+  for (const rows of byColumns(net.updates)) {
     const given = new Given([...new Set([...key, ...table.writable(rows[0]!.shape.row.names)])], rows, 'row', careful);
     const compared = given.columns.filter((column) => column.fixed || key.includes(column));
     const assigned = given.columns.filter((column) => !compared.includes(column));
