@@ -164,7 +164,7 @@ export async function subscribers(kafka, { runs }) {
   );
 }
 
-/** It first waits `size` minutes. V8 shrinks the heap in the first, and goes on compiling for several more. */
+/** It first waits `size` minutes. V8 shrinks the heap in the first, and is still compiling in the second. */
 export function idle(kafka, { size }) {
   const SECONDS = 60;
   return withPair(kafka, TICKS, async (provider, subscriber) => {
