@@ -10,6 +10,10 @@ import { LEAST_BACKLOG_BYTES, pluginOptions, readState } from './slot';
 
 /** The most WAL that is read at a time. The provider keeps what it decodes from this much in temporary files. */
 const MOST_BYTES = 2 ** 30;
+/** The first piece's share of the WAL. After a checkpoint, that part has more page images than changes. */
+const FIRST_PERCENT = 40n;
+/** With this much WAL for each transaction, a cut would fall within a large one, and both pieces would decode it. */
+const LARGE_BYTES = 64 << 10;
 
 export interface Piece {
   stream: Promise<ReplicationStream> | ReplicationStream;
@@ -25,8 +29,9 @@ export async function peekBacklog(
   from: Lsn,
   signal: AbortSignal,
 ): Promise<Piece[]> {
-  const [place] = await session.rows<{ flushed: string; reread: number }>(
-    'SELECT pg_current_wal_flush_lsn() AS flushed, ($2 - restart_lsn)::float8 AS reread FROM pg_replication_slots WHERE slot_name = $1',
+  const [place] = await session.rows<{ flushed: string; reread: number; average: number }>(
+    `SELECT flushed, ($2 - restart_lsn)::float8 AS reread, (flushed - restart_lsn)::float8 / greatest(age(catalog_xmin), 1) AS average
+     FROM pg_replication_slots, pg_current_wal_flush_lsn() AS flushed WHERE slot_name = $1`,
     [lane.slot, formatLsn(from)],
   );
   const end = minLsn(parseLsn(place!.flushed), (from + BigInt(MOST_BYTES)) as Lsn);
@@ -50,13 +55,17 @@ export async function peekBacklog(
     return { stream, upTo };
   }
 
-  const cut = (from + (end - from) / 4n) as Lsn;
+  const cut = (from + ((end - from) * FIRST_PERCENT) / 100n) as Lsn;
   const pieces: Piece[] = [];
   try {
-    pieces.push(await pieceOf(undefined, cut));
-    pieces.push(await pieceOf(cut, end));
+    if (place!.average < LARGE_BYTES) pieces.push(await pieceOf(undefined, cut));
+    pieces.push(await pieceOf(pieces[0]?.upTo, end));
   } catch (error) {
     log.debug(`reading less of the backlog in bulk: ${explain(error).message}`);
   }
+  if (pieces.length > 0)
+    log.info(
+      `reading the backlog of lane ${lane.lane} in bulk, up to ${pieces.map(({ upTo }) => formatLsn(upTo!)).join(' and then ')}`,
+    );
   return pieces;
 }
