@@ -40,6 +40,20 @@ test('conflicts, swapped unique values and changed keys cost their own rows, and
   );
 });
 
+test('unique values may move either way among megabytes of wide rows', async () => {
+  const pair = await world.link(T);
+  const { provider, subscriber } = pair;
+  await provider.sql(FILL);
+  await asBacklog(
+    pair,
+    `UPDATE t SET u = 0 WHERE id = 1; UPDATE t SET u = 1 WHERE id = 2000; UPDATE t SET u = 2000 WHERE id = 2`,
+    ...[0, 1, 2, 3].map((part) => `UPDATE t SET v = repeat(id::text, 400) WHERE (id - 1) / 500 = ${part}`),
+  );
+  await expectEqual(pair, 't');
+  expect(await conflictsOf(subscriber)).toEqual([]);
+  expect(await singly(subscriber)).toBeLessThan(20);
+});
+
 test('an exception does not take a row for a conflict that has its unique value only later', async () => {
   const pair = await world.link(T);
   await pair.provider.sql(FILL);
