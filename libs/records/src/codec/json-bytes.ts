@@ -1,4 +1,4 @@
-import { type Bytes, bytesBeforeEscape, bytesOf, copyBytes, needsEscape, viewOf } from './words';
+import { type Bytes, bytesOf, copyBytes, copyPlain, viewOf } from './words';
 
 const QUOTE = 0x22;
 const ZERO = 0x30;
@@ -82,15 +82,9 @@ export class JsonBytes {
     const to = this.view;
     let at = this.length;
     for (let i = start; i < end; i++) {
-      for (; i + 4 < end; i += 4, at += 4) {
-        const word = from.getInt32(i, true);
-        to.setInt32(at, word, true);
-        if (!needsEscape(word)) continue;
-        const plain = bytesBeforeEscape(word);
-        i += plain;
-        at += plain;
-        break;
-      }
+      const plain = copyPlain(from, i, end, to, at);
+      i += plain;
+      at += plain;
       const byte = from.getUint8(i);
       if (byte === QUOTE || byte === BACKSLASH) to.setUint8(at++, BACKSLASH);
       if (byte >= 0x20) to.setUint8(at++, byte);

@@ -30,6 +30,17 @@ export function bytesBeforeEscape(word: number): number {
   return (31 - Math.clz32(bits & -bits)) >> 3;
 }
 
+/** Copies whole words up to the first byte that needs an escape, and gives how many bytes count. It always leaves the last. */
+export function copyPlain(from: DataView, start: number, end: number, to: DataView, at: number): number {
+  let count = 0;
+  for (; start + count + 4 < end; count += 4) {
+    const word = from.getInt32(start + count, true);
+    to.setInt32(at + count, word, true);
+    if (needsEscape(word)) return count + bytesBeforeEscape(word);
+  }
+  return count;
+}
+
 /** Gives where the copy ends. */
 export function copyBytes(from: DataView, start: number, end: number, to: DataView, at: number): number {
   const shift = at - start;

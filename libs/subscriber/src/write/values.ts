@@ -1,13 +1,5 @@
 // A record's values in the forms that PostgreSQL reads. Those of many rows go from bytes to bytes.
-import {
-  type RawChange,
-  type Shape,
-  type Value,
-  bytesBeforeEscape,
-  copyBytes,
-  needsEscape,
-  viewOf,
-} from '@walbus/records';
+import { type RawChange, type Shape, type Value, copyBytes, copyPlain, viewOf } from '@walbus/records';
 
 const QUOTE = 0x22;
 const BACKSLASH = 0x5c;
@@ -40,15 +32,9 @@ function putEscaped(row: RawChange, slot: number, out: DataView, from: number, f
   const { bytes, view } = row.page;
   let to = from;
   for (let at = row.start(slot) + 1, end = row.end(slot) - 1; at < end; at++) {
-    for (; at + 4 < end; at += 4, to += 4) {
-      const word = view.getInt32(at, true);
-      out.setInt32(to, word, true);
-      if (!needsEscape(word)) continue;
-      const plain = bytesBeforeEscape(word);
-      at += plain;
-      to += plain;
-      break;
-    }
+    const plain = copyPlain(view, at, end, out, to);
+    at += plain;
+    to += plain;
     if (bytes[at] === BACKSLASH && bytes[++at] !== QUOTE) {
       const text = unescaped(row, slot);
       const rest = Buffer.from(out.buffer, out.byteOffset + from, out.byteLength - from);
