@@ -20,14 +20,19 @@ function inserts(provider, seconds) {
   return provider.server.client('pgbench', ['-n', '-M', 'prepared', ...pace, '-f', script, provider.url]).finished();
 }
 
-const transfers = (provider, seconds) =>
-  provider.server
-    .client('pgbench', ['-n', '-M', 'prepared', '-c', '2', '-R', '300', '-T', String(seconds), provider.url])
-    .finished();
+const transfers = (rate) => ({
+  table: 'pgbench_history',
+  fill: fillBank,
+  load: (provider, seconds) =>
+    provider.server
+      .client('pgbench', ['-n', '-M', 'prepared', '-c', '2', '-R', String(rate), '-T', String(seconds), provider.url])
+      .finished(),
+});
 
 /** In each, a transaction adds one row to `table`. */
 const LOADS = {
-  '300 pgbench transactions': { table: 'pgbench_history', fill: fillBank, load: transfers },
+  '300 pgbench transactions': transfers(300),
+  [`${RATE} pgbench transactions`]: transfers(RATE),
   [`${RATE} inserts`]: { table: 'ticks', fill: (site) => site.sql(TICKS), load: inserts },
 };
 
