@@ -111,6 +111,20 @@ test('a brake counts each transaction of a run by itself', async () => {
   await subscriber.failure(/deletes 4 rows/);
 });
 
+test('several sets, a brake and a delay leave small transactions on the bulk path', async () => {
+  const pair = await world.pair(`${T}; CREATE TABLE other (id int PRIMARY KEY)`);
+  const { provider, subscriber } = pair;
+  await provider.sql(`SELECT walbus.create_replication_set('extra');
+    SELECT walbus.replication_set_add_table('default', 't'), walbus.replication_set_add_table('extra', 'other')`);
+  await subscriber.subscribe(provider, `'{default,extra}', max_deleted_rows := 3, apply_delay := '100 ms'`);
+  await asBacklog(
+    pair,
+    `DO $$BEGIN FOR i IN 1..500 LOOP INSERT INTO t VALUES (i, i); INSERT INTO other VALUES (i); COMMIT; END LOOP; END$$`,
+  );
+  await expectEqual(pair, 't', 'other');
+  expect(await subscriber.metric(subscriber.apply, /changes_total.*"set_based"/)).toBeGreaterThan(900);
+});
+
 test('apply_jobs opens that many connections, and apply goes on when one of them is ended', async () => {
   const pair = await world.link(T, { options: 'apply_jobs := 4' });
   const { provider, subscriber } = pair;

@@ -269,3 +269,9 @@ test('a delay commits what is old enough before it waits for the rest', async ()
   const outcome = await apply([...small(2), young], [delayFilter(3_600_000, attempt)]);
   expect([lsns(outcome), outcome.stop]).toEqual([[[100, 200]], 'stopped while waiting']);
 });
+
+test('a delay leaves transactions that are old enough as bytes', async () => {
+  const { forms } = await apply(small(5), [delayFilter(1000, {})]);
+  expect(forms).toEqual((await apply(small(5), [])).forms);
+  expect(forms).toContain('run');
+});
